@@ -1,0 +1,1 @@
+"""Adapters for the real devices that `run` trains on."""

@@ -1,0 +1,71 @@
+"""The file through which every process of a program tells crosstrain's command what happened."""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import asdict
+from typing import Any
+
+from crosstrain.findings.model import Finding, Location, Note
+
+# Bound before the write overlay replaces it.
+_open = os.open
+
+
+class Journal:
+    """Appends one JSON line per entry, at once, so that a crash or a kill loses nothing."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._said: set[str] = set()
+
+    def finding(self, finding: Finding) -> None:
+        self._write("finding", asdict(finding))
+
+    def cut(self, message: str, location: Location | None = None) -> None:
+        """Something that the budget left out."""
+        self._write("cut", asdict(Note(message, location)))
+
+    def unreached(self, message: str, location: Location | None = None) -> None:
+        """Code that the rehearsal never ran."""
+        self._write("unreached", asdict(Note(message, location)))
+
+    def not_simulated(self, message: str, location: Location | None = None) -> None:
+        """Something done differently than on hardware, which leaves the verdict standing."""
+        self._write("not_simulated", asdict(Note(message, location)))
+
+    def inconclusive(self, message: str, location: Location | None = None) -> None:
+        """A reason why this rehearsal cannot pass, although it is no fault of the program."""
+        self._write("inconclusive", asdict(Note(message, location)))
+
+    def traceback(self, text: str) -> None:
+        self._write("traceback", text)
+
+    def own_bug(self, traceback: str) -> None:
+        self._write("own_bug", traceback)
+
+    def milestone(self, name: str) -> None:
+        """`started`, `torch` (imported), `device` (a tensor reached it) or `budget` (it ended the program)."""
+        self._write("milestone", name)
+
+    def steps(self, count: int) -> None:
+        """How many optimizer steps this process has taken."""
+        self._write("steps", count)
+
+    def _write(self, kind: str, value: Any) -> None:
+        line = json.dumps([kind, value]) + "\n"
+        if line in self._said:
+            return
+        self._said.add(line)
+        descriptor = _open(self.path, os.O_WRONLY | os.O_APPEND)
+        try:
+            os.write(descriptor, line.encode())
+        finally:
+            os.close(descriptor)
+
+
+def read(path: str) -> list[tuple[str, Any]]:
+    """The entries so far, in order, with repeats and any half-written last line left out."""
+    with open(path, encoding="ascii") as file:
+        return [tuple(json.loads(line)) for line in dict.fromkeys(file) if line.endswith("\n")]

@@ -1,0 +1,1 @@
+"""Starts a program as Python would, and keeps its rehearsal short and harmless."""

@@ -1,0 +1,39 @@
+"""What the command tells each process of the program. It travels in the environment, so children inherit it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+
+VARIABLE = "CROSSTRAIN_SETTINGS"
+STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+
+
+@dataclass(frozen=True)
+class Settings:
+    rehearsal: bool
+    """True under `check`, false under `run`."""
+    target: str | None
+    """None asks for the best real device."""
+    virtual: bool
+    devices: int | None
+    scratch: str
+    """A folder that every process may write, and that is removed when the program ends."""
+    steps: int | None = None
+    repair: list[str] = field(default_factory=list)
+    no_repair: list[str] = field(default_factory=list)
+
+    @property
+    def journal(self) -> str:
+        return os.path.join(self.scratch, "journal")
+
+    @classmethod
+    def inherited(cls) -> Settings:
+        return cls(**json.loads(os.environ[VARIABLE]))
+
+    def environment(self, base: Mapping[str, str]) -> dict[str, str]:
+        """`base`, with what makes any Python started in it load crosstrain first."""
+        others = [path for path in base.get("PYTHONPATH", "").split(os.pathsep) if path and path != STARTUP_FOLDER]
+        return {**base, VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join([STARTUP_FOLDER, *others])}

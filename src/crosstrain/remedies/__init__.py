@@ -1,0 +1,1 @@
+"""Ways to get a program past a fault while it runs."""

@@ -1,0 +1,1 @@
+"""What each kind of device does, as descriptions and tables. Imports no torch."""

@@ -1,0 +1,1 @@
+"""Virtual devices: CPU tensors with real values, and a label that says where each one would be."""
