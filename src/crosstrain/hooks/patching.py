@@ -38,6 +38,15 @@ class Patches:
         for path, make in table.items():
             self.replace(path, make)
 
+    def provide(self, module_name: str, values: Mapping[str, Any]) -> None:
+        """Set names in a module, whether or not this build of the library has them."""
+
+        def apply(module: ModuleType) -> None:
+            for name, value in values.items():
+                self.set(module, name, value)
+
+        self.when_imported(module_name, apply)
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         key = (id(owner), name)
         if key in _owned:

@@ -1,0 +1,182 @@
+"""What takes the place of the native half of `torch.cuda` and `torch.accelerator`. Their Python half runs as it is."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from crosstrain.hooks.operations import as_operation
+from crosstrain.hooks.requests import parse_device
+from crosstrain.targets import MOST_DEVICES, cuda
+from crosstrain.virtual import memory, streams
+from crosstrain.virtual.driver import Driver
+from crosstrain.virtual.generators import RandomStreams, generator_class
+from crosstrain.virtual.refusals import cannot_simulate
+
+StandIns = dict[str, dict[str, Any]]
+"""Module, then name, then what the name is set to."""
+
+# Calls that only tune, flush or annotate the real device.
+_WITHOUT_EFFECT = """
+    _cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep _cuda_synchronize
+    _cuda_clearCublasWorkspaces _cuda_record_memory_history _cuda_record_memory_history_legacy _host_emptyCache
+    _cuda_cudaCachingAllocator_set_allocator_settings _accelerator_emptyCache _accelerator_emptyHostCache
+    _accelerator_setAllocatorSettings _accelerator_synchronizeDevice
+""".split()
+_SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
+
+
+def _always(value: Any) -> Callable[..., Any]:
+    # A new function each time: torch's compiler refuses to import when two of torch's functions are one object.
+    return lambda *args, **kwargs: value
+
+
+def _unavailable(what: str) -> Callable[..., NoReturn]:
+    def stand_in(*args: Any, **kwargs: Any) -> NoReturn:
+        raise cannot_simulate(f"{what} needs a real GPU")
+
+    return stand_in
+
+
+def _properties(index: int) -> Any:
+    major, minor = cuda.CAPABILITY
+    return types.SimpleNamespace(
+        name=cuda.NAME,
+        gcnArchName=cuda.NAME,
+        major=major,
+        minor=minor,
+        total_memory=cuda.MEMORY_BYTES,
+        multi_processor_count=cuda.MULTIPROCESSORS,
+        L2_cache_size=cuda.L2_CACHE_BYTES,
+        max_threads_per_multi_processor=2048,
+        max_threads_per_block=1024,
+        regs_per_multiprocessor=65536,
+        shared_memory_per_block=48 * 1024,
+        shared_memory_per_block_optin=227 * 1024,
+        shared_memory_per_multiprocessor=228 * 1024,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        pci_bus_id=index,
+        pci_device_id=0,
+        pci_domain_id=0,
+        uuid=uuid.UUID(int=index),
+    )
+
+
+def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
+    """The calls that a program makes once it has chosen CUDA."""
+
+    def index_of(device: Any) -> int:
+        index = None if device is None else parse_device(device).index
+        return driver.current() if index is None else index
+
+    @as_operation
+    def _lazy_init() -> None:
+        driver.initialise()
+
+    @as_operation
+    def set_device(index: int) -> None:
+        driver.exchange(index)
+
+    @as_operation
+    def exchange_device(index: int) -> int:
+        return driver.exchange(index)
+
+    @as_operation
+    def get_device_properties(device: Any = None) -> Any:
+        return _properties(driver.resolve(torch.device("cuda", index_of(device))).index or 0)
+
+    def memory_info(device: Any = None) -> tuple[int, int]:
+        return cuda.MEMORY_BYTES - memory.allocated(index_of(device)), cuda.MEMORY_BYTES
+
+    shared = {
+        "_lazy_init": _lazy_init,
+        "is_initialized": lambda: driver.is_initialised(),
+    }
+    seeding = {**shared, "_lazy_call": lambda action, **_: action(), "device_count": lambda: driver.count()}
+    nvtx = types.SimpleNamespace(**dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _always(0)))
+    return {
+        "torch._C": {
+            **{name: _always(None) for name in _WITHOUT_EFFECT},
+            "_cuda_getDevice": lambda: driver.current(),
+            "_cuda_setDevice": set_device,
+            "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
+            "_cuda_getAllocatorBackend": _always("native"),
+            "_cuda_memoryStats": lambda index: memory.statistics(index),
+            "_cuda_resetPeakMemoryStats": lambda index: memory.reset_peak(index),
+            "_cuda_resetAccumulatedMemoryStats": lambda index: memory.reset_totals(index),
+        },
+        "torch.cuda": {
+            **shared,
+            **{name: _always(0) for name in _SENSORS},
+            "_is_in_bad_fork": lambda: driver.is_in_bad_fork(),
+            "_exchange_device": exchange_device,
+            "_maybe_exchange_device": lambda index: driver.exchange(index),
+            "device_count": seeding["device_count"],
+            "default_generators": (random,) * MOST_DEVICES,
+            "get_device_properties": get_device_properties,
+            "get_arch_list": lambda: ["sm_{}{}".format(*cuda.CAPABILITY)],
+            "mem_get_info": memory_info,
+            "device_memory_used": lambda device=None: memory.allocated(index_of(device)),
+            "is_current_stream_capturing": _always(False),
+            "Stream": streams.Stream,
+            "Event": streams.Event,
+            "current_stream": streams.current_stream,
+            "default_stream": streams.default_stream,
+            "set_stream": streams.set_stream,
+        },
+        "torch.cuda.memory": {**shared, "mem_get_info": memory_info},
+        "torch.cuda.random": seeding,
+        "torch.cuda.nvtx": {"_nvtx": nvtx},
+        "torch.cuda.profiler": {"start": _always(None), "stop": _always(None), "profile": contextlib.nullcontext},
+        "torch": {"Generator": generator_class(driver)},
+    }
+
+
+def presence(driver: Driver) -> StandIns:
+    """The answers that make a program choose CUDA, and no other device of this machine."""
+    graphs = _unavailable("capturing a CUDA graph")
+    return {
+        "torch._C": {
+            "_accelerator_getAccelerator": lambda: torch.device("cuda"),
+            "_accelerator_getDeviceIndex": lambda: driver.current(),
+            "_accelerator_setDeviceIndex": lambda index: torch.cuda.set_device(index),
+            "_accelerator_exchangeDevice": lambda index: torch.cuda._exchange_device(index),
+            "_accelerator_maybeExchangeDevice": lambda index: driver.exchange(index),
+            "_accelerator_getStream": lambda index: streams.current_stream(index),
+            "_accelerator_setStream": lambda stream: streams.set_stream(stream),
+            "_accelerator_isAllocatorInitialized": lambda: driver.is_initialised(),
+            "_accelerator_getDeviceStats": lambda index: memory.statistics(index),
+            "_accelerator_getMemoryInfo": lambda index: torch.cuda.mem_get_info(index),
+            "_accelerator_resetPeakStats": lambda index: memory.reset_peak(index),
+            "_accelerator_resetAccumulatedStats": lambda index: memory.reset_totals(index),
+            "_get_accelerator": lambda *_: torch.device("cuda"),
+        },
+        "torch": {
+            "Stream": streams.generic_class(torch.Stream, streams.Stream),
+            "Event": streams.generic_class(torch.Event, streams.Event),
+        },
+        "torch.cuda": {
+            "is_available": lambda: driver.is_available(),
+            "make_graphed_callables": lambda callables, *args, **kwargs: callables,
+            "cudart": _unavailable("the CUDA runtime's own API"),
+            "CUDAGraph": type("CUDAGraph", (), {"__init__": graphs}),
+        },
+        "torch.version": {"cuda": torch.version.cuda or cuda.CUDA_VERSION},
+        "torch.backends.cuda": {"is_built": _always(True)},
+        "torch.backends.cudnn": {
+            "is_available": _always(True),
+            "version": _always(cuda.CUDNN_VERSION),
+            # Keeps an RNN from asking cuDNN to lay out its weights.
+            "is_acceptable": _always(False),
+        },
+        "torch.backends.mps": {"is_available": _always(False)},
+        "torch.mps": {"is_available": _always(False)},
+        "torch.xpu": {"is_available": _always(False)},
+    }

@@ -1,0 +1,105 @@
+"""The state that CUDA's driver would hold: how many devices, which is current, and whether a fork spoilt it."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from crosstrain.hooks.requests import HOST
+from crosstrain.virtual.labels import is_unknown
+from crosstrain.virtual.refusals import AcceleratorError, refuse
+
+FORK_MESSAGE = (
+    "Cannot re-initialize CUDA in forked subprocess. To use CUDA with multiprocessing, "
+    "you must use the 'spawn' start method"
+)
+
+
+class _Thread(threading.local):
+    index = 0
+
+
+class Driver:
+    """With `devices=0` it is the host standing in: every device's name means the CPU, and nothing is refused."""
+
+    def __init__(self, devices: int) -> None:
+        self.installed = devices
+        self.default_device: torch.device | None = None
+        """Set by `torch.set_default_tensor_type`, which holds in all threads."""
+        self._thread = _Thread()
+        self._initialised_by: int | None = None
+        self._probed_by: int | None = None
+        self._inherited_visibility = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._count_when_initialised: int | None = None
+
+    def count(self) -> int:
+        if self._count_when_initialised is not None:
+            return self._count_when_initialised
+        # The program's own choice counts. What the shell set describes this machine, not the target.
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible is None or visible == self._inherited_visibility:
+            return self.installed
+        return min(self.installed, sum(1 for name in visible.split(",") if name.strip() and "-1" not in name))
+
+    def is_available(self) -> bool:
+        if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
+            self._probed_by = self._probed_by or os.getpid()
+        return self.count() > 0
+
+    def is_initialised(self) -> bool:
+        return self._initialised_by == os.getpid()
+
+    def is_in_bad_fork(self) -> bool:
+        return self.installed > 0 and self._probed_by not in (None, os.getpid())
+
+    def initialise(self) -> None:
+        if self.is_initialised() or not self.installed:
+            return
+        if self.is_in_bad_fork():
+            refuse(RuntimeError(FORK_MESSAGE))
+            return
+        if not self.count():
+            refuse(RuntimeError("No CUDA GPUs are available"))
+            return
+        self._initialised_by = self._probed_by = os.getpid()
+        self._count_when_initialised = self.count()
+
+    def set_default_device(self, device: torch.device) -> None:
+        self.default_device = None if device == HOST else device
+
+    @contextlib.contextmanager
+    def showing(self, devices: int) -> Iterator[None]:
+        before = self.installed, self._count_when_initialised
+        self.installed, self._count_when_initialised = devices, None
+        try:
+            yield
+        finally:
+            self.installed, self._count_when_initialised = before
+
+    def current(self) -> int:
+        return self._thread.index
+
+    def exchange(self, index: int) -> int:
+        if index < 0:
+            return -1
+        previous, self._thread.index = self._thread.index, self.resolve(torch.device("cuda", index)).index or 0
+        return previous
+
+    def resolve(self, device: torch.device) -> torch.device:
+        """The device that a request ends up on, with its index. Meta and unknown devices stay as they are."""
+        if is_unknown(device) or device.type == "meta":
+            return device
+        if device.type == "cpu" or not self.installed:
+            return HOST
+        if device.type != "cuda":
+            refuse(RuntimeError(f"PyTorch is not linked with support for {device.type} devices"))
+            device = torch.device("cuda")
+        self.initialise()
+        if device.index is not None and device.index >= max(self.count(), 1):
+            refuse(AcceleratorError("CUDA error: invalid device ordinal"))
+            device = torch.device("cuda")
+        return torch.device("cuda", self.current()) if device.index is None else device

@@ -1,0 +1,162 @@
+"""Executes each torch call as a machine with virtual GPUs would. Everything here runs with the mode off."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._device import _device_constructors
+
+from crosstrain.findings.sites import user_site
+from crosstrain.hooks.calls import Call, tensors_in
+from crosstrain.hooks.events import emit
+from crosstrain.hooks.requests import HOST, MOVES, as_to, parse_device, with_index_spelt_out
+from crosstrain.virtual import aliases, attributes, kernels, moves
+from crosstrain.virtual.driver import Driver
+from crosstrain.virtual.generators import RandomStreams, check_generator
+from crosstrain.virtual.labels import Label, attach, device_of, is_unknown, label_of, storage_of
+from crosstrain.virtual.placement import place
+from crosstrain.virtual.refusals import AcceleratorError, refuse
+
+# These build a tensor from data. They may hand back the data's own memory, and take operands from any device.
+_CONVERSIONS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "sparse_coo_tensor", "sparse_csr_tensor"})
+
+
+@dataclass
+class DeviceReached:
+    """The first tensor of this process is on a virtual device."""
+
+
+Meter = Callable[[Call, list[Tensor], list[Tensor]], None]
+"""Is given each call that ran on a device, with its operands and its results."""
+
+
+class Executor:
+    whole = frozenset({"__deepcopy__", "__reduce_ex__", "__dlpack__", "__dlpack_device__", "share_memory_", "storage"})
+
+    def __init__(self, driver: Driver, streams: RandomStreams, meter: Meter | None) -> None:
+        self._driver = driver
+        self._streams = streams
+        self._meter = meter
+        self._reached = False
+        self._special: dict[str, Callable[[Call], Any]] = {
+            **attributes.ANSWERS,
+            **dict.fromkeys(MOVES, self._move),
+            "_parse_to": lambda call: with_index_spelt_out(call).run(),
+            "pin_memory": self._pin,
+            "__deepcopy__": moves.deep_copy,
+        }
+
+    def __call__(self, call: Call) -> Any:
+        return self._special.get(call.name, self._compute)(call)
+
+    def _move(self, call: Call) -> Any:
+        if call.name == "type" and call.argument(1, "dtype") is None:
+            return attributes.type_name(call)
+        to = as_to(call)
+        wanted = to.kwargs.get("device")
+        if wanted is None or not to.args or not isinstance(to.args[0], Tensor):
+            return self._compute(call)
+        if isinstance(wanted, Tensor):
+            wanted = attributes.device(wanted)
+        device = self._driver.resolve(parse_device(wanted))
+        result = moves.move(to, device)
+        self._note_reached(device)
+        return result
+
+    def _pin(self, call: Call) -> Tensor:
+        self._driver.initialise()
+        return moves.pin(call.args[0])
+
+    def _note_reached(self, device: torch.device) -> None:
+        if not self._reached and device.type == "cuda" and not is_unknown(device):
+            self._reached = True
+            emit(DeviceReached())
+
+    def _compute(self, call: Call) -> Any:
+        operands = call.tensors()
+        labels = [label_of(tensor) for tensor in operands]
+        pinned = call.kwargs.get("pin_memory")
+        if pinned:
+            call = call.with_keywords(pin_memory=False)
+        device = self._requested(call, operands)
+        if device is None:
+            device = self._inferred(call, operands, labels)
+        elif device.type != "meta":
+            call = call.with_keywords(device=HOST)
+        on_gpu = device is not None and device.type == "cuda" and not is_unknown(device)
+        if "generator" in call.kwargs and not is_unknown(device):
+            check_generator(call.kwargs["generator"], device)
+        self._streams.settle()
+        if on_gpu:
+            if pinned:
+                raise RuntimeError("Only dense CPU tensors can be pinned")
+            self._note_reached(device)  # type: ignore[arg-type]
+            result = self._streams.draw(call, kernels.run)
+        else:
+            result = call.run()
+        if call.name in _CONVERSIONS and not is_unknown(device):
+            result = moves.detached_from_data(result, device)  # type: ignore[arg-type]
+        results = tensors_in((result,))
+        fresh = self._label(call, results, device, labels, bool(pinned))
+        self._follow_aliases(call, operands, labels, is_view=bool(results) and not fresh)
+        if on_gpu and self._meter is not None:
+            self._meter(call, operands, results)
+        return result
+
+    def _requested(self, call: Call, operands: list[Tensor]) -> torch.device | None:
+        given = call.kwargs.get("device")
+        if given is None and self._driver.default_device and not operands and call.func in _device_constructors():
+            given = self._driver.default_device
+        return self._driver.resolve(parse_device(given)) if isinstance(given, (str, int, torch.device)) else None
+
+    def _inferred(self, call: Call, operands: list[Tensor], labels: list[Label | None]) -> torch.device | None:
+        if call.name in _CONVERSIONS:
+            # A list of scalars is read to the host; a tensor keeps its device.
+            data = call.argument(1, "values") if call.name.startswith("sparse") else call.argument(0, "data")
+            return device_of(data) if isinstance(data, Tensor) else HOST
+        if all(label is None or label.device is HOST for label in labels):
+            inputs = labels[:-1] if len(labels) > 1 and call.kwargs.get("out") is operands[-1] else labels
+            return None if None in inputs else HOST
+        placement = place(call, operands, device_of)
+        if placement.error is not None:
+            refuse(placement.error)
+        if self._driver.is_in_bad_fork():
+            refuse(AcceleratorError("CUDA error: initialization error"))
+        return HOST if placement.device == HOST else placement.device
+
+    def _label(
+        self, call: Call, results: list[Tensor], device: torch.device | None, sources: list[Label | None], pinned: bool
+    ) -> bool:
+        """Label the results that have storage of their own, and say whether there were any."""
+        fresh = False
+        for position, tensor in enumerate(results):
+            storage = storage_of(tensor)
+            if hasattr(storage, "_crosstrain"):
+                continue
+            if not fresh:
+                fresh, site = True, user_site()
+            if device is None or is_unknown(device):
+                break
+            # Packing keeps its batch sizes, and unpacking its lengths, on the host.
+            on_host = position == 1 and call.name in ("_pack_padded_sequence", "_pad_packed_sequence")
+            label = Label(HOST if on_host else device, site, call.name)
+            label.pinned = pinned
+            if device is HOST and (parents := [source for source in sources if source and source.device is HOST]):
+                label.descend_from(parents)
+            attach(storage, label)
+        return fresh
+
+    def _follow_aliases(self, call: Call, operands: list[Tensor], labels: list[Label | None], is_view: bool) -> None:
+        related = [(tensor, label) for tensor, label in zip(operands, labels, strict=True) if label and label.alias]
+        if not related or call.name in attributes.CHANGES_NO_VALUES:
+            return
+        written = set(map(id, call.written()))
+        for tensor, label in related:
+            if id(tensor) in written:
+                aliases.written(label)
+            elif written or not is_view:
+                aliases.read(label, tensor)

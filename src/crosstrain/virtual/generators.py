@@ -1,0 +1,132 @@
+"""Random number generators that belong to a virtual device."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.operations import as_operation
+from crosstrain.hooks.requests import HOST, parse_device
+from crosstrain.virtual.driver import Driver
+from crosstrain.virtual.labels import mark, read_label
+from crosstrain.virtual.refusals import refuse
+
+_Real = torch._C.Generator
+
+
+def require_host_state(state: Any) -> None:
+    if isinstance(state, Tensor) and (label := read_label(state)) and label.device is not HOST:
+        refuse(TypeError("RNG state must be a torch.ByteTensor"))
+
+
+def check_generator(generator: torch.Generator | None, device: torch.device | None) -> None:
+    if generator is not None and device is not None and device.type not in (generator.device.type, "meta"):
+        refuse(RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'"))
+
+
+class PlacedGenerator(_Real):
+    """A CPU generator that answers for a device."""
+
+    place = HOST
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.place
+
+    def get_state(self) -> Tensor:
+        state = super().get_state()
+        mark(state, HOST, "get_state")
+        return state
+
+    @as_operation
+    def set_state(self, state: Tensor) -> Any:
+        require_host_state(state)
+        return super().set_state(state)
+
+    def __reduce__(self) -> Any:
+        # A saved generator must open without crosstrain.
+        plain = (_Real, *super().__reduce__()[1:])
+        return plain if self.place == HOST else (_placed, (self.place,), plain[2])
+
+
+def _placed(device: torch.device) -> PlacedGenerator:
+    generator = PlacedGenerator()
+    generator.place = device
+    return generator
+
+
+def generator_class(driver: Driver) -> type:
+    """What stands in for `torch.Generator`."""
+
+    class Kind(type):
+        def __call__(cls, device: Any = "cpu") -> Any:
+            device = parse_device(device)
+            return _placed(device if device.type == "cuda" and driver.installed else HOST)
+
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, _Real)
+
+    return Kind("Generator", (), {"__module__": "torch"})
+
+
+class RandomStreams:
+    """The devices' default generator.
+
+    It draws from the host's stream, so that a program gets the numbers that it gets on a CPU, until the program gives
+    it a state that differs from the host's.
+    """
+
+    def __init__(self) -> None:
+        self._own: torch.Generator | None = None
+        self._unsettled = False
+
+    def get_state(self) -> Tensor:
+        self.settle()
+        state = (self._own or torch.default_generator).get_state()
+        mark(state, HOST, "get_state")
+        return state
+
+    def set_state(self, state: Tensor) -> None:
+        require_host_state(state)
+        self._own, self._unsettled = _Real().set_state(state), True
+
+    def manual_seed(self, seed: int) -> None:
+        self._own, self._unsettled = _Real().manual_seed(seed), True
+
+    def seed(self) -> None:
+        self.manual_seed(_Real().seed())
+
+    def initial_seed(self) -> int:
+        return (self._own or torch.default_generator).initial_seed()
+
+    def settle(self) -> None:
+        # Not at once, because `torch.manual_seed` seeds the devices before the host.
+        if self._unsettled and self._own is not None:
+            self._unsettled = False
+            with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+                if torch.equal(self._own.get_state(), torch.default_generator.get_state()):
+                    self._own = None
+
+    def draw(self, call: Call, run: Callable[[Call], Any]) -> Any:
+        if self._own is None or not _may_be_random(call.name):
+            return run(call)
+        host = torch.default_generator.get_state()
+        torch.default_generator.set_state(self._own.get_state())
+        try:
+            return run(call)
+        finally:
+            self._own.set_state(torch.default_generator.get_state())
+            torch.default_generator.set_state(host)
+
+
+@functools.cache
+def _may_be_random(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, overload).tags for overload in packet.overloads())

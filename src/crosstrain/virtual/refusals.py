@@ -1,0 +1,63 @@
+"""How a virtual device says no, and how a rehearsal goes on regardless."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from crosstrain.hooks.events import emit
+
+AcceleratorError: type[RuntimeError] = torch.AcceleratorError
+
+
+class CannotSimulate(NotImplementedError):
+    """The program needs something that only the real device has. That is no fault of the program."""
+
+
+@dataclass
+class Gap:
+    """The virtual device cannot do what was asked, so the rehearsal cannot pass even if the program goes on."""
+
+    reason: str
+
+
+@dataclass
+class Approximated:
+    """The virtual device did something differently from the real one."""
+
+    what: str
+
+
+def cannot_simulate(reason: str) -> CannotSimulate:
+    emit(Gap(reason))
+    return CannotSimulate(reason)
+
+
+class _Thread(threading.local):
+    forgiving = False
+
+
+_thread = _Thread()
+
+
+def refuse(error: Exception) -> None:
+    """Raise what the hardware raises. Under `forgiving()` this returns, and the caller does its best."""
+    if not _thread.forgiving:
+        raise error
+
+
+def is_forgiving() -> bool:
+    return _thread.forgiving
+
+
+@contextlib.contextmanager
+def forgiving() -> Iterator[None]:
+    before, _thread.forgiving = _thread.forgiving, True
+    try:
+        yield
+    finally:
+        _thread.forgiving = before

@@ -1,0 +1,87 @@
+"""Carries labels through `torch.save`, `torch.load`, pickling and the queues between processes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from crosstrain.findings.sites import user_site
+from crosstrain.hooks.operations import as_operation
+from crosstrain.hooks.patching import Replacer
+from crosstrain.hooks.requests import HOST, parse_device
+from crosstrain.virtual.driver import Driver
+from crosstrain.virtual.labels import Label, attach, label_of_storage
+
+
+def replacements(driver: Driver, tag_devices: bool) -> dict[str, Replacer]:
+    """Without `tag_devices`, files say that their tensors are on the CPU, so that this machine can open them."""
+
+    def location_tag(original: Callable[[Any], str]) -> Callable[[Any], str]:
+        def tag(storage: Any) -> str:
+            label = label_of_storage(storage)
+            return str(label.device) if label and tag_devices else original(storage)
+
+        return tag
+
+    def default_restore_location(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        @as_operation
+        def load(storage: Any, device: Any) -> Any:
+            if not str(device).startswith(("cpu", "cuda", "mps", "xpu")):
+                return original(storage, device)
+            return _placed(storage, driver.resolve(parse_device(device)))
+
+        return lambda storage, location: load(storage, device=location)
+
+    def restore_location(original: Callable[[Any], Callable[[Any, str], Any]]) -> Callable[[Any], Any]:
+        # `map_location=lambda storage, _: storage` leaves the storage as it was read.
+        return lambda map_location: lambda *args: _placed_if_unknown(original(map_location)(*args))
+
+    def storage_cuda(_original: object) -> Callable[..., Any]:
+        def cuda(self: Any, device: Any = None, non_blocking: bool = False) -> Any:
+            return _placed(self.clone(), driver.resolve(parse_device("cuda" if device is None else device)))
+
+        return cuda
+
+    def reducers(original: dict[type, Callable[..., Any]]) -> dict[type, Callable[..., Any]]:
+        def reduce_storage(storage: torch.UntypedStorage) -> Any:
+            label = label_of_storage(storage)
+            return _receive, (label.device if label else HOST, *original[torch.UntypedStorage](storage))
+
+        return _Reducers(original, reduce_storage)
+
+    return {
+        "torch.serialization:location_tag": location_tag,
+        "torch.serialization:default_restore_location": default_restore_location,
+        "torch.serialization:_get_restore_location": restore_location,
+        "torch.storage:_StorageBase.cuda": storage_cuda,
+        "multiprocessing.reduction:ForkingPickler._extra_reducers": reducers,
+    }
+
+
+class _Reducers(dict[type, Callable[..., Any]]):
+    """A copy of multiprocessing's table that passes later registrations on, so that they outlive it."""
+
+    def __init__(self, original: dict[type, Callable[..., Any]], reduce_storage: Callable[..., Any]) -> None:
+        super().__init__({**original, torch.UntypedStorage: reduce_storage})
+        self._original = original
+
+    def __setitem__(self, kind: type, reduce: Callable[..., Any]) -> None:
+        super().__setitem__(kind, reduce)
+        self._original[kind] = reduce
+
+
+def _receive(device: torch.device, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    storage = rebuild(*arguments)
+    attach(storage, Label(HOST if device == HOST else device, user_site(), "receive"))
+    return storage
+
+
+def _placed(storage: Any, device: torch.device) -> Any:
+    attach(storage, Label(device, user_site(), "load"))
+    return storage
+
+
+def _placed_if_unknown(storage: Any) -> Any:
+    return storage if label_of_storage(storage) else _placed(storage, HOST)
