@@ -1,0 +1,58 @@
+"""Counts what a program has spent, in steps and in work. It reads no clock, so reports repeat."""
+
+from __future__ import annotations
+
+import sys
+
+SECOND = 1_000_000_000
+"""The work that a CPU does in about a second."""
+
+_FREE_STEPS = 100
+_FREE_STEPS_IN_GROUP = 30
+_FREE_WORK = SECOND // 2
+_WORK_PER_WEIGHT = 30
+
+
+class Meter:
+    def __init__(self, asked_steps: int | None) -> None:
+        self.asked_steps = asked_steps
+        self.work = 0
+        """Grows with every operation on the device, every backward pass and every step."""
+        self.steps = 0
+        """Optimizer steps. While the program has no optimizer, its backward passes stand in for them."""
+        self.progress = 0
+        """Optimizer steps and backward passes."""
+        self.has_optimizer = False
+        self.step_work = 0
+        """What the weights alone say about the cost of a step. Unlike `work`, this is the same on every rank."""
+
+    def count_step(self, weights: int) -> None:
+        self.steps += 1
+        self.progress += 1
+        self.work += 1
+        self.step_work = max(self.step_work, weights * _WORK_PER_WEIGHT)
+
+    def count_backward(self) -> None:
+        self.steps += not self.has_optimizer
+        self.progress += 1
+        self.work += 1
+
+    @property
+    def spent(self) -> bool:
+        """Whether the allowance within which no training is cut has been used."""
+        if self.asked_steps is not None:
+            return self.steps >= self.asked_steps
+        if self.steps * self.step_work >= _FREE_WORK:
+            return True
+        # Ranks do unequal work, and would hang if they cut at different turns.
+        if rank_in_group() is not None:
+            return self.steps >= _FREE_STEPS_IN_GROUP
+        return self.steps >= _FREE_STEPS or self.work >= _FREE_WORK
+
+
+def rank_in_group() -> int | None:
+    """This process's rank, if it is one of several."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        return int(distributed.get_rank())
+    return None
