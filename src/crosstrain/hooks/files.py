@@ -40,6 +40,12 @@ class Overlay(Protocol):
     def for_creating(self, path: str) -> str:
         """Raises `FileExistsError` if the name is taken."""
 
+    def for_tool(self, path: str) -> str:
+        """Like `for_writing`, for another program, which may make the missing folders on the way."""
+
+    def detach(self, path: str, keep: bool = True) -> str:
+        """Like `for_tool`, and the actual path holds the whole tree, so another program may move or delete it."""
+
     def listing(self, path: str) -> dict[str, str] | None:
         """Each name in a folder, with the actual folder that holds it. None if the actual folder says it all."""
 
@@ -91,7 +97,8 @@ def install(patches: Patches, overlay: Overlay) -> None:
     replace_builtins(patches, {os: table, io: {"open": open_through}, _io: code})
     patches.set(io, "FileIO", FileIO)
     # The import system has its own reference to `posix`.
-    patches.set(sys.modules["_frozen_importlib_external"], "_os", os)
+    importer = sys.modules["_frozen_importlib_external"]
+    patches.set(importer, "_os", SimpleNamespace(**vars(importer._os) | {name: getattr(os, name) for name in table}))
 
 
 class _Calls:

@@ -8,22 +8,27 @@ from __future__ import annotations
 
 import os
 import sys
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from crosstrain.hooks import moves
+from crosstrain.hooks import moves, trackers
+from crosstrain.launch.overlay import refusals
 from crosstrain.launch.overlay.caches import download_caches
 from crosstrain.launch.overlay.entry import TIER_VARIABLE
 from crosstrain.launch.overlay.scratch import borrow_folder, remove_scratch
 
 if TYPE_CHECKING:
     from crosstrain.findings.journal import Journal
+    from crosstrain.hooks.files import Overlay
     from crosstrain.hooks.patching import Patches
     from crosstrain.launch.settings import Settings
 
 __all__ = ["blocked_write", "confined", "install", "remove_scratch"]
 
-CHOICE_VARIABLE = "CROSSTRAIN_OVERLAY"
+_CHOICE_VARIABLE = "CROSSTRAIN_OVERLAY"
 _CACHES_VARIABLE = "CROSSTRAIN_OVERLAY_CACHES"
+
+_paths: Overlay | None = None
 
 
 def confined(command: list[str], settings: Settings, environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
@@ -36,28 +41,56 @@ def confined(command: list[str], settings: Settings, environment: dict[str, str]
     for cache in caches:
         borrow_folder(cache, scratch)
     environment = {name: value for name, value in environment.items() if name != TIER_VARIABLE}
-    environment[_CACHES_VARIABLE] = os.pathsep.join(caches)
+    environment |= {_CACHES_VARIABLE: os.pathsep.join(caches), **trackers.offline_environment(scratch)}
     if sys.platform != "linux":
         return command, environment
-    plan = (f"{scratch}/layers", [*caches, scratch], [*own, *named], environment.get(CHOICE_VARIABLE) != "paths")
+    plan = (f"{scratch}/layers", [*caches, scratch], [*own, *named], environment.get(_CHOICE_VARIABLE) != "paths")
     code = f"import sys; sys.path.append({__path__[0]!a}); from entry.main import main; main{plan!a}"
     return [sys.executable, "-I", "-S", "-c", code, *command], environment
 
 
 def install(patches: Patches, settings: Settings, journal: Journal) -> None:
     """Do this process's share. Called before the program is read."""
-    if os.environ.get(TIER_VARIABLE) == "mounts":
+    scratch, tier = os.path.realpath(settings.scratch), os.environ.get(TIER_VARIABLE)
+    trackers.install(patches, scratch, journal)
+    if tier == "mounts":
         moves.install(patches)
         return
-    from crosstrain.hooks import files
+    # Only this tier pays for these imports.
+    from crosstrain.hooks import commands, files, native_writers
     from crosstrain.launch.overlay.paths import PathOverlay
 
-    scratch = os.path.realpath(settings.scratch)
+    global _paths
+    caches = [cache for cache in os.environ.get(_CACHES_VARIABLE, "").split(os.pathsep) if cache]
     os.makedirs(f"{scratch}/upper", exist_ok=True)
-    caches = list(filter(None, os.environ.get(_CACHES_VARIABLE, "").split(os.pathsep)))
-    files.install(patches, PathOverlay(f"{scratch}/upper", scratch, caches))
+    _paths = PathOverlay(f"{scratch}/upper", scratch, caches)
+    _redirect_temporary_folder(_paths, scratch)
+    # The import system writes bytecode by a route of its own.
+    patches.set(sys, "dont_write_bytecode", True)
+    files.install(patches, _paths)
+    native_writers.install(patches, _paths)
+    commands.install(patches, _paths, journal, backstop=tier == "landlock")
+    if tier is None:
+        journal.not_simulated(
+            "this system has neither overlay mounts nor Landlock, so writes by unknown native libraries and by "
+            "child processes other than Python are not held back"
+        )
 
 
 def blocked_write(error: BaseException) -> str | None:
     """Why the overlay, and not the program, may have caused an exception."""
-    return None
+    tier = os.environ.get(TIER_VARIABLE)
+    if tier == "mounts":
+        return refusals.under_mounts(error)
+    return refusals.under_paths(error, _paths, backstop=tier == "landlock") if _paths else None
+
+
+def _redirect_temporary_folder(paths: Overlay, scratch: str) -> None:
+    """Let native code make temporary files: in the folder's upper copy, where Python sees the real ones too."""
+    # The link keeps a socket's path under the length limit.
+    link = f"{scratch}/t"
+    if not os.path.lexists(link):
+        real = os.environ.get("TMPDIR", "")
+        with suppress(FileExistsError):
+            os.symlink(paths.for_writing(real if os.path.isdir(real) else "/tmp"), link)
+    os.environ["TMPDIR"] = link

@@ -11,7 +11,7 @@ import os
 import stat
 import sys
 from _thread import get_ident
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 # Bound before the hooks replace them. For the same reason, nothing here calls `os.path` to look at the disk.
@@ -76,6 +76,21 @@ class PathOverlay:
             raise _error(errno.EEXIST)
         return self.for_writing(path, follow=False)
 
+    def for_tool(self, path: str) -> str:
+        place = self._find(path)
+        folder, name = os.path.split(place.path)
+        if not _mode(self._actual(self._find(folder))):
+            return f"{self.for_tool(folder)}/{name}"
+        return self.for_writing(place.path)
+
+    def detach(self, path: str, keep: bool = True) -> str:
+        place = self._find(path, follow=False)
+        if self._passes(place.path) or not _mode(self._actual(place)):
+            return place.path if self._passes(place.path) else self.for_tool(path)
+        self._open_parent(place)
+        self._detach(place, keep)
+        return self._upper + place.path
+
     def listing(self, path: str) -> dict[str, str] | None:
         place = self._find(path)
         folder, name = os.path.split(self._scratch)
@@ -115,10 +130,9 @@ class PathOverlay:
             self._check_removable(new, folder)
         self._open_parent(old)
         self._open_parent(new)
-        self._copy_up_tree(old)
+        self._detach(old, keep=True)
         if folder and new.changed:
             self._discard(self._upper + new.path)
-        self._hide(old)
         replace(self._upper + old.path, self._upper + new.path)
         self._hide(new)
 
@@ -197,12 +211,22 @@ class PathOverlay:
             unlink(f"{actual}/{name}")
         rmdir(actual)
 
-    def _copy_up_tree(self, place: _Place) -> None:
+    def _detach(self, place: _Place, keep: bool) -> None:
+        """Copy a whole tree up and hide the real one, which leaves the markers in it with nothing to say."""
+        folders = list(self._copy_up_tree(place, keep))
+        self._hide(place)
+        for folder in folders:
+            for name in listdir(folder):
+                if name.startswith(_MARKER):
+                    unlink(f"{folder}/{name}")
+
+    def _copy_up_tree(self, place: _Place, keep: bool) -> Iterator[str]:
         if not place.changed:
-            self._copy_up(place)
+            self._copy_up(place, keep)
         if _is_real(place) and stat.S_ISDIR(_mode(self._upper + place.path)):
+            yield self._upper + place.path
             for name in self._names(place):
-                self._copy_up_tree(self._find(f"{place.path}/{name}", follow=False))
+                yield from self._copy_up_tree(self._find(f"{place.path}/{name}", follow=False), keep)
 
     def _copy_up(self, place: _Place, keep: bool = True) -> None:
         parent = self._find(os.path.dirname(place.path))

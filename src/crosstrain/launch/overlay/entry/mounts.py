@@ -30,15 +30,10 @@ class Mirror:
         self._folders_made = 0
         self._bytes_copied = 0
         with open("/proc/self/uid_map", "rb") as file:
-            ranges = file.read().split()
-        self._privileged = ranges == [b"0", b"0", b"4294967295"]
-        self._knows_one_user = ranges[2:] == [b"1"]
+            self._privileged = file.read().split() == [b"0", b"0", b"4294967295"]
 
     def become_root(self, passing: list[str]) -> None:
         """Put the mirror in the place of `/`. What is written under `passing` reaches the real folder."""
-        here = os.stat(".")
-        if self._knows_one_user and os.access(".", os.W_OK) and (here.st_uid, here.st_gid) != _own_ids():
-            raise Unsuitable("the kernel cannot copy up files whose owner or group this namespace lacks")
         os.mkdir(self._layers)
         if not self._can_hold_layers():
             call("mount", "tmpfs", self._layers, "tmpfs", 0, None)
@@ -209,10 +204,6 @@ def _mode(path: str) -> int:
         return os.lstat(path).st_mode
     except OSError:
         return 0
-
-
-def _own_ids() -> tuple[int, int]:
-    return os.geteuid(), os.getegid()
 
 
 def _mount_types() -> dict[str, str]:

@@ -1,9 +1,10 @@
 """Moves this process into a mount namespace in which every file system is overlaid."""
 
 import os
+import stat
 
 from .libc import call
-from .mounts import Mirror
+from .mounts import Mirror, Unsuitable
 
 _NEW_MOUNTS, _NEW_USERS = 0x20000, 0x10000000
 
@@ -36,7 +37,9 @@ def _unshare() -> None:
     try:
         call("unshare", _NEW_MOUNTS)
     except OSError:
-        user, group = os.geteuid(), os.getegid()
+        user, group, here = os.geteuid(), os.getegid(), os.stat(".")
+        if os.access(".", os.W_OK) and (here.st_uid, here.st_gid) != (user, group) and not here.st_mode & stat.S_ISVTX:
+            raise Unsuitable("a user namespace cannot copy up the files of another user or group") from None
         call("unshare", _NEW_MOUNTS | _NEW_USERS)
         for name, text in ("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1"):
             with open(f"/proc/self/{name}", "wb") as file:

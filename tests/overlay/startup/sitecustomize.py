@@ -1,0 +1,25 @@
+"""Installs the overlay, and nothing else of crosstrain, in every Python of a test's program."""
+
+import importlib
+import os
+import sys
+
+from crosstrain.findings.journal import Journal
+from crosstrain.hooks.patching import Patches
+from crosstrain.launch import overlay
+from crosstrain.launch.settings import Settings
+
+for name in os.environ.get("IMPORTED_EARLY", "").split():
+    importlib.import_module(name)
+settings = Settings.inherited()
+journal = Journal(settings.journal)
+overlay.install(Patches(), settings, journal)
+
+
+def report(kind, error, traceback):
+    if reason := overlay.blocked_write(error):
+        journal.inconclusive(reason)
+    sys.__excepthook__(kind, error, traceback)
+
+
+sys.excepthook = report
