@@ -2,10 +2,44 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
+
 from crosstrain.hooks.calls import Call
+from crosstrain.virtual.kernels import asserts, attention, autocast, determinism, dtypes, fft, overflow, recurrent, wide
+
+Kernel = Callable[[Call], Any]
+
+_KERNELS: dict[str, Kernel] = {
+    **dict.fromkeys(wide.SLOW_IN_HALF, wide.run_if_narrow),
+    **dict.fromkeys(fft.OPERATORS, fft.run),
+    **dict.fromkeys(recurrent.OPERATORS, recurrent.run),
+    "scaled_dot_product_attention": attention.run,
+}
+# Each looks at an error of the CPU's. It raises what CUDA raises, gives a way to compute the call, or gives None.
+_RECOVERIES = (asserts.recover, overflow.recover, dtypes.recover)
 
 
 def run(call: Call) -> Any:
-    return call.run()
+    if _get_deterministic_algorithms():
+        return determinism.run(call, _cast_and_compute)
+    return _cast_and_compute(call)
+
+
+def _cast_and_compute(call: Call) -> Any:
+    return autocast.run(call, _compute) if _is_any_autocast_enabled() else _compute(call)
+
+
+def _compute(call: Call) -> Any:
+    kernel = _KERNELS.get(call.name, Call.run)
+    if call.name in dtypes.STRICTER_THAN_THE_CPU:
+        kernel = dtypes.check(call) or kernel
+    try:
+        return kernel(call)
+    except (RuntimeError, IndexError) as error:
+        recovery = next(filter(None, (recover(call, error) for recover in _RECOVERIES)), None)
+        if recovery is None:
+            raise
+    return recovery(_compute)

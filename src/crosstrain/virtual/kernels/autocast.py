@@ -1,0 +1,107 @@
+"""CUDA's autocast for tensors that are really on the CPU.
+
+torch's own casts pass over CPU tensors. The same policies are registered here under a spare dispatch key, so that they
+also reach the operators that a composite calls from C++. They do nothing unless `run` switches that key on.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
+
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.requests import HOST
+from crosstrain.targets import tables
+from crosstrain.virtual.kernels import recurrent, wide
+from crosstrain.virtual.labels import device_of
+from crosstrain.virtual.refusals import refuse
+
+_KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
+_OWN_KEY = DispatchKeySet(_KEY)
+_HOST_KEY = DispatchKeySet(DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+_POLICIES = {operator: row["policy"] for operator, row in tables.read("cuda_autocast").items()}
+_UNSAFE = (
+    "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"
+    "Leave the sigmoid out, and use torch.nn.functional.binary_cross_entropy_with_logits or torch.nn.BCEWithLogitsLoss."
+)
+
+
+def run(call: Call, compute: Callable[[Call], Any]) -> Any:
+    with _ExcludeDispatchKeyGuard(_HOST_KEY):
+        if not torch.is_autocast_enabled("cuda"):
+            return compute(call)
+        if call.name in recurrent.OPERATORS and recurrent.uses_cudnn(call):
+            return compute(_cast(call, torch.float16))
+        if call.name == "binary_cross_entropy":
+            refuse(RuntimeError(_UNSAFE))
+            return compute(_cast(call, torch.float32))
+        if "::" in call.name:
+            return _run_custom(call, compute)
+        _register(compute)
+        with torch._C._IncludeDispatchKeyGuard(_KEY), torch._C._SetExcludeDispatchKeyGuard(_KEY, False):
+            # What is cast is judged after its cast.
+            return call.run() if call.name in _POLICIES or call.name in _ALIASES else compute(call)
+
+
+# These call an operator that is cast, with their own operands.
+_ALIASES = frozenset({"__matmul__", "linalg_matmul", "cross_entropy_loss", "nll_loss_nd"})
+
+
+def _run_custom(call: Call, compute: Callable[[Call], Any]) -> Any:
+    """A library's own autocast rule, such as torchvision's for `roi_align`, nearly always casts to float32."""
+    narrow = [tensor.dtype for tensor in call.tensors() if tensor.dtype in wide.NARROW]
+    if narrow and call.name in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):
+        return wide.run(call, narrow[0], compute)
+    return compute(call)
+
+
+@functools.cache
+def _register(compute: Callable[[Call], Any]) -> tuple[torch.library.Library, ...]:
+    others, aten = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY.name)
+    # Which overloads are cast is asked of the installed torch, because that changes between versions.
+    for qualified in torch._C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA"):
+        name, _, overload = qualified.removeprefix("aten::").partition(".")
+        if name in _POLICIES:
+            operator = getattr(getattr(torch.ops.aten, name), overload or "default")
+            aten.impl(operator, _kernel(operator, _POLICIES[name], compute), _KEY.name)
+    return others, aten
+
+
+def _kernel(operator: Callable[..., Any], policy: str, compute: Callable[[Call], Any]) -> Callable[..., Any]:
+    def cast_and_compute(*args: Any, **kwargs: Any) -> Any:
+        with _ExcludeDispatchKeyGuard(_OWN_KEY), torch._C.DisableTorchFunction():
+            call = Call(operator, args, kwargs)
+            dtype = _dtype(call, policy)
+            return compute(call if dtype is None else _cast(call, dtype))
+
+    return cast_and_compute
+
+
+def _dtype(call: Call, policy: str) -> torch.dtype | None:
+    if policy == "float32":
+        return torch.float32
+    if policy == "float32_unless_given":
+        given = any(isinstance(value, torch.dtype) for value in (*call.args, *call.kwargs.values()))
+        return None if given else torch.float32
+    narrow = torch.get_autocast_dtype("cuda")
+    if policy == "widest":
+        for tensor in filter(_is_eligible, call.tensors()):
+            if tensor.dtype == torch.float32:
+                return torch.float32
+            if tensor.dtype != narrow:
+                refuse(RuntimeError("Unexpected floating ScalarType in at::autocast::prioritize"))
+    return narrow
+
+
+def _is_eligible(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.dtype != torch.float64 and device_of(tensor) is not HOST
+
+
+def _cast(call: Call, dtype: torch.dtype) -> Call:
+    return call.with_tensors(lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor)
