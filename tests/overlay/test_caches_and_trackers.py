@@ -1,10 +1,14 @@
 """Downloads are kept, and results go nowhere."""
 
 import importlib.util
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+
+from crosstrain.launch import overlay
+from crosstrain.launch.settings import Settings
 
 DOWNLOAD = """
     import os, sys
@@ -43,7 +47,19 @@ def test_default_cache_passes_through(world):
 
 def test_cache_named_by_a_variable_passes_through(world):
     world.environment["HF_HOME"] = "../elsewhere/hf"
-    assert world.rehearse(DOWNLOAD, "outside/hf", changes=("elsewhere/hf", "elsewhere/hf/model")).output == "weights\n"
+    made = ("elsewhere/hf", "elsewhere/hf/hub", "elsewhere/hf/hub/model")
+    program = DOWNLOAD + "    open('outside/hf/token', 'w')"
+    outcome = world.rehearse(program, "outside/hf/hub", changes=made)
+    assert (outcome.status, outcome.output) == (0, "weights\n")
+
+
+def test_cache_folder_outlives_the_rehearsal_that_made_it_while_another_uses_it(tmp_path):
+    first, second = (Settings(True, "cuda", True, 1, tempfile.mkdtemp(dir=tmp_path)) for _ in range(2))
+    for settings in first, second:
+        overlay.confined(["true"], settings, {"HOME": str(tmp_path)})
+    overlay.remove_scratch(first.scratch)
+    assert (tmp_path / ".cache/torch").is_dir()
+    overlay.remove_scratch(second.scratch)
 
 
 def test_project_inside_a_cache_is_protected(world):
@@ -65,12 +81,28 @@ def test_nothing_is_pushed_to_the_hub(world, server):
     outcome = world.rehearse("""
         from huggingface_hub import HfApi, create_repo, upload_folder
         print(create_repo("me/model").repo_id)
-        print(upload_folder(repo_id="me/model", folder_path="checkpoints", run_as_future=True).result().repo_url.repo_id)
+        commit = upload_folder(repo_id="me/model", folder_path="checkpoints", run_as_future=True)
+        print(commit.result().repo_url.repo_id)
         HfApi().upload_file(path_or_fileobj="notes.txt", path_in_repo="notes.txt", repo_id="me/model")
         HfApi().delete_repo("me/model")
     """)
     assert (outcome.status, outcome.output, server.requests) == (0, "me/model\nme/model\n", []), outcome.errors
     assert "nothing was pushed to the Hugging Face hub" in outcome.said("not_simulated")
+
+
+@needs("transformers")
+@pytest.mark.parametrize("tier", ["landlock"])
+def test_transformers_saves_loads_and_pushes_nothing(world, server):
+    world.environment["HF_ENDPOINT"] = server.url
+    outcome = world.rehearse("""
+        from transformers import BertConfig, BertModel, Trainer, TrainingArguments
+        model = BertModel(BertConfig(vocab_size=4, hidden_size=4, num_hidden_layers=1, num_attention_heads=1))
+        model.push_to_hub("me/model")
+        Trainer(model, TrainingArguments("checkpoints", push_to_hub=True, report_to="none")).push_to_hub()
+        print(BertModel.from_pretrained("checkpoints").pooler.dense.weight.equal(model.pooler.dense.weight))
+    """)
+    assert outcome.output.endswith("True\n"), outcome.errors
+    assert all(request.startswith((b"GET", b"HEAD")) for request in server.requests)
 
 
 @needs("wandb")

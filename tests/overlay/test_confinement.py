@@ -27,9 +27,10 @@ def prepare_mounts(world, before: str, after: str = "true") -> None:
 def test_program_keeps_the_process_and_its_signals(world):
     outcome = world.start("sh", "-c", "echo $$; grep SigIgn /proc/$$/status; ls /proc/$$/fd; exit 7")
     plain = subprocess.run(["grep", "SigIgn", "/proc/self/status"], capture_output=True, text=True).stdout
-    assert outcome.output.split()[0] == str(outcome.pid)
-    assert outcome.output.split("\n", 1)[1] == plain + "0\n1\n2\n"
-    assert outcome.status == 7
+    pid, _, ignored, *descriptors = outcome.output.split()
+    assert (int(pid), descriptors, outcome.status) == (outcome.pid, ["0", "1", "2"], 7)
+    # The C library's `posix_spawn` sets the signals above 31 as it likes.
+    assert int(ignored, 16) % 2**31 == int(plain.split()[1], 16) % 2**31
 
 
 @KERNEL

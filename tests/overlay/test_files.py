@@ -29,6 +29,19 @@ def test_libraries_with_native_writers(world):
     world.assert_like_plain_python("libraries.py")
 
 
+@pytest.mark.parametrize("tier", ["landlock"])
+def test_opencv_and_parquet(world):
+    for name in "cv2", "pandas", "pyarrow":
+        pytest.importorskip(name)
+    world.assert_like_plain_python("""
+        import cv2, numpy, pandas, pyarrow.parquet
+        print(cv2.imwrite("a.png", numpy.zeros((2, 3), "uint8")), cv2.imread("a.png").shape)
+        pandas.DataFrame({"x": [1]}).to_parquet("a.parquet")
+        pyarrow.parquet.write_table(pyarrow.parquet.read_table("a.parquet"), "notes.txt")
+        print(pandas.read_parquet("notes.txt"), pyarrow.parquet.ParquetFile("notes.txt").metadata.num_rows)
+    """)
+
+
 def test_existing_database(world):
     with closing(sqlite3.connect(world.project / "runs.db")) as database:
         database.executescript("create table t (x); insert into t values (1)")

@@ -27,19 +27,22 @@ _ALIASES = (
 
 
 class Builtin:
-    """Stands in for a C function. Like one, and unlike a Python function, it does not bind when a class holds it."""
+    """Stands in for a C function or class. Unlike a Python function, it does not bind when a class holds it."""
 
     def __init__(self, original: Any, replacement: Callable[..., Any], module: str) -> None:
         functools.update_wrapper(self, original, updated=())
         self.__module__ = module
-        self._name: str = original.__name__
+        self._original = original
         self._replacement = replacement
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._replacement(*args, **kwargs)
 
     def __reduce__(self) -> str:
-        return self._name
+        return str(self._original.__name__)
+
+    def __instancecheck__(self, instance: object) -> bool:
+        return isinstance(instance, self._original)
 
 
 def replace_builtins(patches: Patches, table: Mapping[ModuleType, Mapping[str, Callable[..., Any]]]) -> None:

@@ -35,7 +35,7 @@ def _maps(overlay: Overlay, path: str, args: tuple[Any, ...], kwargs: dict[str, 
 
 def _by_mode(overlay: Overlay, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
     mode = args[1] if len(args) > 1 else kwargs.get("mode", "r")
-    return overlay.for_reading(path) if mode == "r" else overlay.for_writing(path, keep=mode != "w")
+    return overlay.for_reading(path) if mode in ("r", "rb") else overlay.for_writing(path, keep=mode not in ("w", "wb"))
 
 
 def _sqlite(overlay: Overlay, path: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
@@ -46,12 +46,18 @@ def _sqlite(overlay: Overlay, path: str, args: tuple[Any, ...], kwargs: dict[str
         if "mode=memory" in parts.query:
             return path
         return f"file:{quote(_sqlite(overlay, unquote(parts.path), args, kwargs), safe='/:')}?{parts.query}"
-    if path in ("", ":memory:"):
-        return path
-    # Even a reader writes: it recovers the database from these two.
-    for log in filter(os.path.exists, (f"{path}-wal", f"{path}-journal")):
-        overlay.for_writing(log)
-    return overlay.for_writing(path)
+    return path if path in ("", ":memory:") else _database(overlay, path)
+
+
+def _database(overlay: Overlay, path: str, *call: Any) -> str:
+    """Even a reader may write, and to files that lie beside the one it names."""
+    try:
+        for companion in filter(os.path.exists, (path + end for end in ("-wal", "-journal", ".db", ".dir", ".pag"))):
+            overlay.for_writing(companion)
+        return overlay.for_writing(path)
+    except (PermissionError, FileNotFoundError):
+        # The library cannot write there either, and may still want to read.
+        return overlay.for_reading(path)
 
 
 # The position and keyword of the path, and what is done with it.
@@ -72,8 +78,12 @@ _TABLE: dict[str, tuple[int, str, Locate]] = {
     "h5py._hl.files:make_fid": (0, "name", _by_mode),
     "sqlite3:connect": (0, "database", _sqlite),
     "sqlite3.dbapi2:connect": (0, "database", _sqlite),
+    "dbm.gnu:open": (0, "", _database),
+    "dbm.ndbm:open": (0, "", _database),
     "cv2:imread": (0, "filename", _reads),
     "cv2:imwrite": (0, "filename", _replaces),
+    "pyarrow:OSFile": (0, "path", _by_mode),
+    "pyarrow:memory_map": (0, "path", _by_mode),
     "pyarrow.parquet.core:ParquetWriter.__init__": (1, "where", _replaces),
     "pyarrow.parquet.core:ParquetFile.__init__": (1, "source", _reads),
     "pyarrow.parquet:read_table": (0, "source", _reads),

@@ -57,6 +57,8 @@ class Rewrite:
             self._cwd = None
         elif tool in _SHELLS and operands and any(re.fullmatch(r"-\w*c", word[0]) for word in words):
             self._nested(operands[0])
+        elif tool == "cp" and any(re.match(r"-\w*[lt]|--link|--target", word[0]) for word in words):
+            self.escapes = True
         elif tool in _FILE_TOOLS:
             for word in operands[1:] if tool == "chmod" else operands:
                 self._redirect(word, ">" if tool in ("cp", "mv") and word is operands[-1] else tool)

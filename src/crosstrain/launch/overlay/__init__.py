@@ -27,6 +27,7 @@ __all__ = ["blocked_write", "confined", "install", "remove_scratch"]
 
 _CHOICE_VARIABLE = "CROSSTRAIN_OVERLAY"
 _CACHES_VARIABLE = "CROSSTRAIN_OVERLAY_CACHES"
+_MOST_ARGUMENTS = 100
 
 _paths: Overlay | None = None
 
@@ -36,10 +37,12 @@ def confined(command: list[str], settings: Settings, environment: dict[str, str]
     scratch = os.path.realpath(settings.scratch)
     home = environment.get("HOME") or os.path.expanduser("~")
     own = [os.path.realpath(path) for path in (".", home, environment.get("TMPDIR", "/tmp"), "/tmp", "/var/tmp")]
-    named = [os.path.realpath(word.rpartition("=")[2]) for word in command[1:]]
+    named = [os.path.realpath(word.rpartition("=")[2]) for word in command[1:_MOST_ARGUMENTS]]
     caches = download_caches(environment, [*own, *(path for path in named if path.endswith((".py", ".ipynb")))])
     for cache in caches:
         borrow_folder(cache, scratch)
+    # Most of crosstrain is imported only in a rehearsal, and would be compiled anew in each.
+    caches.append(os.path.realpath(os.path.join(__path__[0], "..", "..")))
     environment = {name: value for name, value in environment.items() if name != TIER_VARIABLE}
     environment |= {_CACHES_VARIABLE: os.pathsep.join(caches), **trackers.offline_environment(scratch)}
     if sys.platform != "linux":
@@ -65,8 +68,6 @@ def install(patches: Patches, settings: Settings, journal: Journal) -> None:
     os.makedirs(f"{scratch}/upper", exist_ok=True)
     _paths = PathOverlay(f"{scratch}/upper", scratch, caches)
     _redirect_temporary_folder(_paths, scratch)
-    # The import system writes bytecode by a route of its own.
-    patches.set(sys, "dont_write_bytecode", True)
     files.install(patches, _paths)
     native_writers.install(patches, _paths)
     commands.install(patches, _paths, journal, backstop=tier == "landlock")

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from crosstrain.launch.overlay.entry import is_within
 
 _VARIABLES = (
-    "HF_HOME",
     "HF_HUB_CACHE",
     "HF_ASSETS_CACHE",
     "HF_DATASETS_CACHE",
@@ -17,14 +16,14 @@ _VARIABLES = (
     "HUGGINGFACE_HUB_CACHE",
     "TRANSFORMERS_CACHE",
     "SENTENCE_TRANSFORMERS_HOME",
-    "TORCH_HOME",
     "KAGGLEHUB_CACHE",
     "SCIKIT_LEARN_DATA",
     "TFDS_DATA_DIR",
     "TIKTOKEN_CACHE_DIR",
 )
-_DEFAULTS = {"HF_HOME": "huggingface", "TORCH_HOME": "torch"}
-_ONLY_IF_PRESENT = (
+# The rest of HF_HOME is the user's tokens and settings.
+_IN_HF_HOME = ("assets", "datasets", "modules", "xet")
+_IN_HOME = (
     ".cache/clip",
     ".cache/kagglehub",
     ".cache/whisper",
@@ -39,8 +38,13 @@ def download_caches(environment: Mapping[str, str], protected: Sequence[str]) ->
     """The caches' real paths, which need not exist yet. A folder that holds a `protected` path is more than a cache."""
     home = environment.get("HOME") or os.path.expanduser("~")
     base = environment.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
-    folders = [environment[name] for name in _VARIABLES if environment.get(name)]
-    folders += [os.path.join(base, folder) for name, folder in _DEFAULTS.items() if not environment.get(name)]
-    folders += filter(os.path.isdir, (os.path.join(home, folder) for folder in _ONLY_IF_PRESENT))
-    real = {os.path.realpath(home + folder[1:] if folder.startswith("~/") else folder) for folder in folders}
-    return sorted(folder for folder in real if not any(is_within(path, folder) for path in protected))
+    hugging_face = environment.get("HF_HOME") or f"{base}/huggingface"
+    wanted = [f"{hugging_face}/hub", environment.get("TORCH_HOME") or f"{base}/torch"]
+    wanted += filter(None, map(environment.get, _VARIABLES))
+    optional = [*(f"{hugging_face}/{name}" for name in _IN_HF_HOME), *(f"{home}/{name}" for name in _IN_HOME)]
+
+    def real(folder: str) -> str:
+        return os.path.realpath(home + folder[1:] if folder.startswith("~/") else folder)
+
+    folders = {*map(real, wanted), *filter(os.path.isdir, map(real, optional))}
+    return sorted(folder for folder in folders if not any(is_within(path, folder) for path in protected))
