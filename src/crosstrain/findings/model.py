@@ -44,6 +44,12 @@ class Finding:
     repair: Repair = "none"
     rank: int = 0
 
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """Equal for one fault that several processes found."""
+        places = [self.location, *(note.location for note in self.notes[:1])]
+        return (self.rule, self.severity, *((place.file, place.line) for place in places if place))
+
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Finding:
         parts = {"location": Location.parse(fields["location"]), "notes": tuple(map(Note.parse, fields["notes"]))}

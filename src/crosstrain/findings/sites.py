@@ -78,5 +78,11 @@ def user_site() -> Site | None:
     return None
 
 
+def direct_user_site() -> Site | None:
+    """The user's line, if no library stands between it and crosstrain."""
+    caller = next((frame for frame in stack() if not is_own_file(frame.f_code.co_filename)), None)
+    return Site(caller.f_code, caller.f_lasti) if caller and is_user_file(caller.f_code.co_filename) else None
+
+
 def locate(site: Site | None) -> Location | None:
     return site.location if site else None

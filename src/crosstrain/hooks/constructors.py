@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,36 +12,38 @@ from torch import Tensor
 
 from crosstrain.hooks.operations import as_operation
 from crosstrain.hooks.patching import Patches
-from crosstrain.hooks.requests import HOST, LEGACY_TYPES, parse_device, parse_legacy_type
+from crosstrain.hooks.requests import HOST, LEGACY_TYPES, parse_legacy_type
 
 Made = Callable[[Tensor, str], object]
 """Is given a new host tensor and the name of what made it."""
 
 
-def watch_typed_constructors(patches: Patches, made: Made, default_device: Callable[[], torch.device | None]) -> None:
-    """`torch.Tensor(...)` and `torch.FloatTensor(...)`."""
+Constructor = Callable[..., Tensor]
+Build = Callable[[Constructor, Constructor, "torch.device | None"], Constructor]
+"""Given a native constructor, its CPU twin and its device (None for `torch.Tensor`), returns what is called instead."""
 
-    def construct(native: Callable[..., Tensor], home: torch.device | None) -> Callable[..., Tensor]:
+
+def replace_typed_constructors(patches: Patches, build: Build) -> None:
+    """`torch.Tensor(...)`, `torch.FloatTensor(...)` and `torch.cuda.FloatTensor(...)`."""
+
+    def watched(native: Constructor, twin: Constructor, home: torch.device | None) -> Constructor:
+        construct = build(native, twin, home)
+
         @as_operation
-        def legacy_constructor(*args: Any, device: Any = None) -> Tensor:
-            wanted = home or default_device() or HOST
-            if device is not None and (given := parse_device(device).type) != wanted.type:
-                raise RuntimeError(f"legacy constructor expects device type: {wanted.type} but device type: {given} was passed")
-            if args and isinstance(args[0], Tensor) and home == HOST and args[0].device != HOST:
-                raise TypeError(f"expected a tensor on the cpu (got one with device={args[0].device})")
-            result = native(*args)
-            made(result, "Tensor")
-            return result if wanted == HOST else result.to(device or wanted)
+        def legacy_constructor(*args: Any, **kwargs: Any) -> Tensor:
+            return construct(*args, **kwargs)
 
         return legacy_constructor
 
-    for name, dtype in LEGACY_TYPES.items():
-        native = getattr(torch, name)
-        patches.set(torch, name, _typed_class("torch", name, dtype, construct(native, HOST)))
-        patches.set(torch.cuda, name, _typed_class("torch.cuda", name, dtype, construct(native, torch.device("cuda"))))
+    for name in LEGACY_TYPES:
+        twin = getattr(torch, name)
+        for module, home in ((torch, HOST), (torch.cuda, torch.device("cuda"))):
+            construct = watched(getattr(module, name), twin, home)
+            patches.set(module, name, _typed_class(module, name, construct))
 
     native_new = torch._C.TensorBase.__new__
-    plain = construct(functools.partial(native_new, Tensor), None)
+    untyped = functools.partial(native_new, Tensor)
+    plain = watched(untyped, untyped, None)
 
     # torch's compiler checks this signature when it is imported.
     def __new__(*args: Any, **kwargs: Any) -> Tensor:
@@ -49,8 +52,8 @@ def watch_typed_constructors(patches: Patches, made: Made, default_device: Calla
     patches.set(Tensor, "__new__", staticmethod(__new__))
 
 
-def _typed_class(module: str, name: str, dtype: torch.dtype, construct: Callable[..., Tensor]) -> type:
-    is_cuda = module == "torch.cuda"
+def _typed_class(module: ModuleType, name: str, construct: Constructor) -> type:
+    is_cuda, dtype = module is torch.cuda, LEGACY_TYPES[name]
 
     class Kind(type):
         def __call__(cls, *args: Any, **kwargs: Any) -> Tensor:
@@ -62,14 +65,17 @@ def _typed_class(module: str, name: str, dtype: torch.dtype, construct: Callable
 
     # `Tensor.type` reads the full name from the class.
     fields = {"dtype": dtype, "layout": torch.strided, "is_cuda": is_cuda, "is_sparse": False}
-    return Kind(f"{module}.{name}", (), {"__module__": module, "__qualname__": name, **fields})
+    names = {"__module__": module.__name__, "__qualname__": name, "native": getattr(module, name)}
+    return Kind(f"{module.__name__}.{name}", (), {**names, **fields})
 
 
-def watch_default_type(patches: Patches, set_default_device: Callable[[torch.device], object]) -> None:
+def watch_default_type(patches: Patches, set_default_device: Callable[[torch.device], object] | None) -> None:
+    """With no `set_default_device`, torch is given its own class in place of the one that stands in for it."""
+
     def replace(original: Callable[[Any], None]) -> Callable[[Any], None]:
         def _set_default_tensor_type(kind: Any) -> None:
-            if (meaning := parse_legacy_type(kind)) is None:
-                return original(kind)
+            if set_default_device is None or (meaning := parse_legacy_type(kind)) is None:
+                return original(getattr(kind, "native", kind))
             set_default_device(meaning[0])
             torch.set_default_dtype(meaning[1])
 

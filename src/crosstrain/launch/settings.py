@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import json
 import os
+import signal
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 VARIABLE = "CROSSTRAIN_SETTINGS"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
+# Asks a rehearsed program where it is. Chosen because programs leave it alone.
+STACK_SIGNAL = signal.SIGVTALRM
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,25 @@ class Settings:
     virtual: bool
     devices: int | None
     scratch: str
-    """A folder that every process may write, and that is removed when the program ends."""
+    """Under `check`, a folder that every process may write, and that is removed when the program ends."""
     steps: int | None = None
     repair: list[str] = field(default_factory=list)
     no_repair: list[str] = field(default_factory=list)
+    command_pid: int = field(default_factory=os.getpid)
+
+    @property
+    def is_first_process(self) -> bool:
+        # `check` starts the program as its child; `run` becomes it.
+        return self.command_pid == (os.getppid() if self.rehearsal else os.getpid())
 
     @property
     def journal(self) -> str:
         return os.path.join(self.scratch, "journal")
+
+    @property
+    def stack_file(self) -> str:
+        """Where the first process writes its stack when it crashes or is stopped."""
+        return os.path.join(self.scratch, "stack")
 
     @classmethod
     def inherited(cls) -> Settings:

@@ -100,7 +100,9 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
         "is_initialized": lambda: driver.is_initialised(),
     }
     seeding = {**shared, "_lazy_call": lambda action, **_: action(), "device_count": lambda: driver.count()}
-    nvtx = types.SimpleNamespace(**dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _always(0)))
+    nvtx = types.SimpleNamespace(
+        **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _always(0))
+    )
     return {
         "torch._C": {
             **{name: _always(None) for name in _WITHOUT_EFFECT},

@@ -20,6 +20,7 @@ from crosstrain.virtual.generators import RandomStreams, check_generator
 from crosstrain.virtual.labels import Label, attach, device_of, is_unknown, label_of, storage_of
 from crosstrain.virtual.placement import place
 from crosstrain.virtual.refusals import AcceleratorError, refuse
+from crosstrain.virtual.work import Meter
 
 # These build a tensor from data. They may hand back the data's own memory, and take operands from any device.
 _CONVERSIONS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "sparse_coo_tensor", "sparse_csr_tensor"})
@@ -28,10 +29,6 @@ _CONVERSIONS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "spars
 @dataclass
 class DeviceReached:
     """The first tensor of this process is on a virtual device."""
-
-
-Meter = Callable[[Call, list[Tensor], list[Tensor]], None]
-"""Is given each call that ran on a device, with its operands and its results."""
 
 
 class Executor:

@@ -26,7 +26,9 @@ def require_host_state(state: Any) -> None:
 
 def check_generator(generator: torch.Generator | None, device: torch.device | None) -> None:
     if generator is not None and device is not None and device.type not in (generator.device.type, "meta"):
-        refuse(RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'"))
+        refuse(
+            RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'")
+        )
 
 
 class PlacedGenerator(_Real):

@@ -30,7 +30,7 @@ def is_unknown(device: torch.device | None) -> bool:
 class Label:
     """Lives exactly as long as its storage."""
 
-    __slots__ = ("alias", "counted", "device", "dropped_move", "lineage", "moved", "pinned", "root", "serial", "site")
+    __slots__ = "alias blamed counted device dropped_move lineage moved pinned root serial site".split()  # noqa: SIM905
 
     def __init__(self, device: torch.device, site: Site | None, operation: str, moved: bool = False) -> None:
         self.counted = 0
@@ -44,6 +44,8 @@ class Label:
         """Where, and by which operation, the oldest of those was made."""
         self.dropped_move: Site | None = None
         self.pinned = False
+        self.blamed = False
+        """Whether a finding already covers this tensor, or one that it was computed from."""
         self.alias: Any = None
 
     def descend_from(self, parents: list[Label]) -> None:
@@ -51,6 +53,7 @@ class Label:
         self.lineage = (*(parent.serial for parent in parents), *older)[:_LONGEST_LINEAGE]
         self.root = parents[0].root
         self.dropped_move = parents[0].dropped_move
+        self.blamed = any(parent.blamed for parent in parents)
 
     def __del__(self, release: Any = memory.release) -> None:
         if self.counted:
@@ -112,3 +115,9 @@ def mark(tensor: Tensor, device: torch.device, operation: str, moved: bool = Fal
     """Label a tensor as made, or moved, by the user's current line."""
     with torch._C.DisableTorchFunction():
         return attach(storage_of(tensor), Label(device, user_site(), operation, moved))
+
+
+def mark_if_unknown(tensor: Tensor, operation: str) -> None:
+    """For what can only have been made on the host."""
+    if read_label(tensor) is None:
+        mark(tensor, HOST, operation)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -15,12 +16,13 @@ from crosstrain.hooks import autograd, compilers, constructors, operations, stan
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST
-from crosstrain.virtual import attributes, cuda_api, storages
+from crosstrain.virtual import attributes, cuda_api, legacy, peers, storages
 from crosstrain.virtual.driver import Driver
-from crosstrain.virtual.executor import Executor, Meter
+from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams, require_host_state
-from crosstrain.virtual.labels import mark, read_label
+from crosstrain.virtual.labels import mark, mark_if_unknown
 from crosstrain.virtual.refusals import Approximated
+from crosstrain.virtual.work import Meter
 
 _driver: Driver | None = None
 
@@ -33,14 +35,15 @@ def install(patches: Patches, devices: int, meter: Meter | None = None, tag_devi
 
     stand_ins.provide(patches, cuda_api.device_calls(driver, random))
     stand_ins.provide(patches, cuda_api.presence(driver))
+    stand_ins.provide(patches, {"torch._C": peers.STAND_INS})
     stand_ins.watch_plain_functions(patches, require_host_state)
     # Keeps Transformers from downloading kernels that exist for CUDA alone.
     stand_ins.default_variable(patches, "USE_HUB_KERNELS", "0")
     patches.replace_all(storages.replacements(driver, tag_devices))
     patches.replace_all({"torch._C:_group_tensors_by_device_and_dtype": _group_by_label})
-    constructors.watch_typed_constructors(patches, _made_on_host, lambda: driver.default_device)
+    constructors.replace_typed_constructors(patches, functools.partial(legacy.constructor, driver))
     constructors.watch_default_type(patches, driver.set_default_device)
-    constructors.watch_borrowed_memory(patches, _made_on_host)
+    constructors.watch_borrowed_memory(patches, mark_if_unknown)
     autograd.install(patches, attributes.place_of, attributes.adopt_gradient)
     compilers.install(patches, lambda what: emit(Approximated(what)))
     operations.install(patches, Executor(driver, random, meter), Executor.whole)
@@ -67,11 +70,6 @@ def simulate(devices: int) -> Iterator[None]:
 def _forget_driver() -> None:
     global _driver
     _driver = None
-
-
-def _made_on_host(tensor: Tensor, maker: str) -> None:
-    if read_label(tensor) is None:
-        mark(tensor, HOST, maker)
 
 
 def _group_by_label(original: Callable[..., Any]) -> Callable[..., Any]:

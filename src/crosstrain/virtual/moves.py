@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from crosstrain.findings.sites import Site, is_own_file, is_user_file, stack
+from crosstrain.findings.sites import Site, direct_user_site
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.requests import HOST
 from crosstrain.virtual import aliases
@@ -58,9 +58,8 @@ def _copy_gradients(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None
 
 
 def _dropped_move() -> Site | None:
-    caller = next(frame for frame in stack() if not is_own_file(frame.f_code.co_filename))
-    site = Site(caller.f_code, caller.f_lasti)
-    return site if is_user_file(caller.f_code.co_filename) and _result_is_dropped(site) else None
+    site = direct_user_site()
+    return site if site and _result_is_dropped(site) else None
 
 
 @functools.cache

@@ -28,8 +28,14 @@ def _index(device: Any) -> int:
     return torch.cuda.current_device() if index is None else index
 
 
-class Stream:
+class Stream(torch._C.Stream):  # type: ignore[misc]
+    """Subclasses the real one because torch's argument parser asks for that."""
+
     device_type = 1
+    device = device_index = stream_id = None  # type: Any
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Stream:
+        return super().__new__(cls, "cpu")  # type: ignore[no-any-return]
 
     def __init__(self, device: Any = None, priority: int = 0, stream_id: int | None = None) -> None:
         self.device_index = _index(device)
@@ -51,6 +57,9 @@ class Stream:
     def query(self) -> bool:
         return True
 
+    def is_capturing(self) -> bool:
+        return False
+
     @staticmethod
     def priority_range() -> tuple[int, int]:
         return 0, -3
@@ -65,6 +74,9 @@ class Stream:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stream) and (self.device, self.stream_id) == (other.device, other.stream_id)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def __hash__(self) -> int:
         return hash((self.device, self.stream_id))

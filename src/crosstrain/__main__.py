@@ -1,0 +1,5 @@
+import sys
+
+from crosstrain.cli import main
+
+sys.exit(main())

@@ -1,0 +1,120 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import os
+import sys
+from collections.abc import Callable
+
+from crosstrain import rules
+from crosstrain.targets import MOST_DEVICES, TARGETS
+
+
+class UsageError(Exception):
+    pass
+
+
+def parse(arguments: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="crosstrain",
+        description="Rehearse a PyTorch program on a virtual GPU, and run it with its faults repaired.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    check = _program_command(
+        commands.add_parser, "check", "rehearse a program on virtual devices and report its faults"
+    )
+    check.epilog = "Exits 0 (pass), 1 (fail), 2 (bad usage), 3 (inconclusive) or 70 (a bug in crosstrain)."
+    check.add_argument("--target", choices=TARGETS, default="cuda", help="the device to rehearse for (default: cuda)")
+    check.add_argument("--devices", type=_devices, metavar="N", help="how many devices the machine shows (default: 1)")
+    check.add_argument("--strict", action="store_true", help="fail on a warning too")
+    check.add_argument(
+        "--ignore", type=_rule, action="append", default=[], metavar="RULE", help="leave out a rule's findings"
+    )
+    check.add_argument("--steps", type=_steps, metavar="N", help="cut nothing for the first N optimizer steps")
+    check.add_argument(
+        "--timeout", type=_seconds, default=600, metavar="SECONDS", help="give up after this long (default: 600)"
+    )
+    check.add_argument("--format", choices=("text", "json"), default="text", help="the report's form (default: text)")
+    check.add_argument("--output", metavar="FILE", help="write the report here, not to standard output")
+
+    run = _program_command(commands.add_parser, "run", "run a program on the real device, with its faults repaired")
+    run.epilog = "Exits as the program does."
+    run.add_argument("--target", choices=TARGETS, help="the device to run on (default: the best one present)")
+    run.add_argument("--devices", type=_devices, metavar="N", help="how many devices the program sees (default: all)")
+    run.add_argument(
+        "--virtual", action="store_true", help="use virtual devices; nothing is cut, and files are written"
+    )
+    for flag, verb in (("--repair", "apply"), ("--no-repair", "withhold")):
+        run.add_argument(
+            flag, type=_rule_or_all, action="append", default=[], metavar="RULE|all", help=f"{verb} a rule's repair"
+        )
+
+    summary = "describe a rule, or list them all"
+    commands.add_parser("explain", help=summary, description=summary).add_argument(
+        "rule", nargs="?", type=_rule, metavar="RULE"
+    )
+    return parser.parse_args(arguments)
+
+
+def _program_command(
+    add_parser: Callable[..., argparse.ArgumentParser], name: str, summary: str
+) -> argparse.ArgumentParser:
+    usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
+    parser = add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+    parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="everything after it belongs to it")
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with `python -m`")
+    return parser
+
+
+def program_command(options: argparse.Namespace) -> list[str]:
+    """The plain Python command that runs the program."""
+    if options.module:
+        # argparse hands what follows a `--` to the positional.
+        return [sys.executable, "-m", *options.module, *options.script]
+    words = options.script[1:] if options.script[:1] == ["--"] else options.script
+    if not words:
+        raise UsageError("name a script, or a module with -m")
+    script = words[0]
+    if not os.path.exists(script):
+        raise UsageError(f"can't open file {script!r}: no such file or directory")
+    if not os.access(script, os.R_OK):
+        raise UsageError(f"can't open file {script!r}: permission denied")
+    if script.lower().endswith(".ipynb"):
+        raise UsageError(f"{script!r} is a notebook; convert it with `jupyter nbconvert --to script`")
+    return [sys.executable, *(["--"] if script.startswith("-") else []), *words]
+
+
+def _rule(name: str) -> str:
+    if name not in rules.ids():
+        guess = "".join(f"did you mean {close!r}? " for close in difflib.get_close_matches(name, rules.ids(), 1))
+        raise argparse.ArgumentTypeError(f"no rule is called {name!r}; {guess}`crosstrain explain` lists them")
+    return name
+
+
+def _rule_or_all(name: str) -> str:
+    return name if name == "all" else _rule(name)
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _devices(text: str) -> int:
+    if _steps(text) > MOST_DEVICES:
+        raise argparse.ArgumentTypeError(f"the limit is {MOST_DEVICES} devices")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

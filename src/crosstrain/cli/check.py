@@ -1,0 +1,53 @@
+"""`crosstrain check`."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from crosstrain.cli import exit_codes
+from crosstrain.cli.arguments import UsageError, program_command
+from crosstrain.findings import report as reports
+from crosstrain.findings import text
+from crosstrain.launch.settings import Settings
+from crosstrain.launch.supervisor import rehearse
+
+_EXIT_CODES = {"pass": exit_codes.PASS, "fail": exit_codes.FAIL, "inconclusive": exit_codes.INCONCLUSIVE}
+
+
+def main(options: argparse.Namespace) -> int:
+    command = program_command(options)
+    if options.output:
+        _require_writable(options.output, command)
+    settings = Settings(
+        rehearsal=True, target=options.target, virtual=True, devices=options.devices, scratch="", steps=options.steps
+    )
+    keep_stdout_free = options.format != "text" and not options.output
+    entries, ending = rehearse(command, settings, options.timeout, keep_stdout_free)
+    report = reports.build(entries, ending, options.target, options.ignore, options.strict)
+
+    if options.output:
+        with open(options.output, "w", encoding="utf-8", errors="backslashreplace") as file:
+            file.write(report.to_json() if options.format == "json" else text.render(report))
+        print(f"crosstrain: {report.verdict}; the report is in {options.output}", file=sys.stderr)
+    elif options.format == "json":
+        sys.stdout.write(report.to_json())
+    else:
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+        sys.stdout.write("\n" + text.render(report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    return exit_codes.OWN_BUG if report.own_bug else _EXIT_CODES[report.verdict]
+
+
+def _require_writable(path: str, command: list[str]) -> None:
+    """Before the rehearsal, so that its result is not lost."""
+    exists = os.path.exists(path)
+    if os.path.isdir(path):
+        raise UsageError(f"--output {path!r} is a folder")
+    if exists and any(os.path.isfile(word) and os.path.samefile(word, path) for word in command):
+        raise UsageError(f"--output {path!r} would overwrite the program or its input")
+    folder = os.path.dirname(path) or os.curdir
+    if not os.path.isdir(folder):
+        raise UsageError(f"--output {path!r}: there is no folder {folder!r}")
+    if not os.access(path if exists else folder, os.W_OK):
+        raise UsageError(f"--output {path!r}: permission denied")

@@ -1,0 +1,50 @@
+"""The CPU as the real target: the name of every other device means the CPU.
+
+`torch.cuda.is_available()` stays false, so a program that chooses for itself runs as it does under plain Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from crosstrain.hooks import constructors, operations, stand_ins
+from crosstrain.hooks.calls import Call, tensors_in
+from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.requests import HOST, on_device, requested_device, with_index_spelt_out
+from crosstrain.virtual import cuda_api
+from crosstrain.virtual.driver import Driver
+from crosstrain.virtual.generators import RandomStreams
+from crosstrain.virtual.work import Meter
+
+
+def install(patches: Patches, meter: Meter | None = None) -> None:
+    def execute(call: Call) -> Any:
+        result = _execute(call)
+        if meter and (results := tensors_in([result])):
+            meter(call, call.tensors(), results)
+        return result
+
+    stand_ins.provide(patches, cuda_api.device_calls(Driver(0), RandomStreams()))
+    patches.replace("torch.serialization:default_restore_location", _restore_on_host)
+    patches.replace("torch.storage:_StorageBase.cuda", lambda _: lambda storage, *args, **kwargs: storage)
+    constructors.replace_typed_constructors(patches, lambda native, twin, home: lambda *args, device=None: twin(*args))
+    constructors.watch_default_type(patches, lambda device: None)
+    operations.install(patches, execute)
+
+
+def _execute(call: Call) -> Any:
+    if call.name in ("device", "_parse_to"):
+        return with_index_spelt_out(call).run()
+    if call.name == "record_stream":
+        return None
+    if call.name == "pin_memory":
+        return call.args[0].clone()
+    if call.kwargs.get("pin_memory"):
+        call = call.with_keywords(pin_memory=False)
+    device = requested_device(call)
+    return call.run() if device is None or device.type in ("cpu", "meta") else on_device(call, HOST).run()
+
+
+def _restore_on_host(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda storage, location: original(storage, location if location == "meta" else "cpu")

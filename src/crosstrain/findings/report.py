@@ -1,0 +1,111 @@
+"""Turns a rehearsal's journal into its verdict and report."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from crosstrain.findings.model import Finding, Note
+
+SCHEMA = 1
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass
+class Ending:
+    """How the program ended, as seen from outside."""
+
+    status: int
+    disturbance: str | None = None
+    """What stopped it, if it did not end by itself."""
+    stack: str | None = None
+
+
+@dataclass
+class Report:
+    verdict: Verdict
+    reason: str | None
+    target: str
+    steps: int
+    findings: list[Finding]
+    cuts: list[Note]
+    unreached: list[Note]
+    not_simulated: list[Note]
+    traceback: str | None
+    own_bug: str | None
+
+    def to_json(self) -> str:
+        def shorten(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+            return {key: short_path(value) if key == "file" else value for key, value in fields}
+
+        fields = {"schema": SCHEMA, **asdict(self, dict_factory=shorten), "peak_memory": []}
+        del fields["own_bug"]
+        return json.dumps(fields, indent=2) + "\n"
+
+
+def short_path(file: str) -> str:
+    relative = os.path.relpath(file)
+    return file if relative.startswith(os.pardir + os.sep) else relative
+
+
+def build(
+    entries: list[tuple[str, Any]], ending: Ending, target: str, ignored: Collection[str], strict: bool
+) -> Report:
+    def values(kind: str) -> list[Any]:
+        return [value for other, value in entries if other == kind]
+
+    def notes(kind: str) -> list[Note]:
+        return list(map(Note.parse, values(kind)))
+
+    distinct: dict[object, Finding] = {}
+    for finding in map(Finding.parse, values("finding")):
+        distinct.setdefault(finding.identity, finding)
+    findings = [finding for finding in distinct.values() if finding.rule not in ignored]
+    own_bug = next(iter(values("own_bug")), None)
+    traceback = next(iter(values("traceback")), None)
+    failing = {"error", "warning"} if strict else {"error"}
+    fails = any(finding.severity in failing for finding in findings)
+    doubts = [
+        "crosstrain met a bug of its own" if own_bug else None,
+        ending.disturbance,
+        *map(_with_place, notes("inconclusive")),
+        _early_end(ending, traceback),
+        None if fails else _never_looked(set(values("milestone")), target),
+    ]
+    reason = next(filter(None, doubts), None)
+    return Report(
+        verdict="fail" if fails else "inconclusive" if reason else "pass",
+        reason=reason,
+        target=target,
+        steps=max(values("steps"), default=0),
+        findings=findings,
+        cuts=notes("cut"),
+        unreached=notes("unreached"),
+        not_simulated=notes("not_simulated"),
+        traceback=own_bug or traceback or ending.stack,
+        own_bug=own_bug,
+    )
+
+
+def _with_place(note: Note) -> str:
+    return f"{note.message} ({short_path(note.location.file)}:{note.location.line})" if note.location else note.message
+
+
+def _early_end(ending: Ending, traceback: str | None) -> str | None:
+    if traceback:
+        return "the program ended with an exception, so what follows it was not rehearsed"
+    return f"the program exited with status {ending.status}" if ending.status else None
+
+
+def _never_looked(milestones: set[str], target: str) -> str | None:
+    if "started" not in milestones:
+        return "crosstrain could not start inside the program's Python"
+    if "torch" not in milestones:
+        return f"the program never imported torch, so no tensor reached {target}"
+    if "device" not in milestones:
+        return f"no tensor reached {target}: the program keeps everything on the CPU, or needs an argument to use a GPU"
+    return None

@@ -1,0 +1,86 @@
+"""Follows the children that a program starts, and sees how the program ends."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from crosstrain.findings import tracebacks
+from crosstrain.hooks.events import emit
+from crosstrain.hooks.patching import Patches
+
+
+@dataclass
+class Uncaught:
+    """An exception is ending this process. Its traceback still holds crosstrain's frames."""
+
+    error: BaseException
+
+
+def follow_children(patches: Patches, extend: Callable[[Mapping[str, str]], Mapping[str, str]]) -> None:
+    """Children inherit the environment by themselves, unless the program gives them another."""
+
+    def replace(original: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(original)
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            if (given := kwargs.get("env")) is not None:
+                kwargs["env"] = extend({os.fsdecode(name): os.fsdecode(value) for name, value in given.items()})
+            original(*args, **kwargs)
+
+        return __init__
+
+    patches.replace("subprocess:Popen.__init__", replace)
+
+
+def watch_exceptions(patches: Patches) -> None:
+    def main_hook(original: Callable[..., Any]) -> Callable[..., Any]:
+        def excepthook(kind: type[BaseException], error: BaseException, _traceback: Any) -> None:
+            announce_uncaught(error)
+            original(kind, error, error.__traceback__)
+
+        return excepthook
+
+    def thread_hook(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def excepthook(arguments: Any) -> None:
+            kind, error, _traceback, thread = arguments
+            tracebacks.clean(error)
+            original(type(arguments)((kind, error, error.__traceback__, thread)))
+
+        return excepthook
+
+    def child_hook(original: Callable[..., Any]) -> Callable[..., Any]:
+        # multiprocessing prints a child's exception itself, and runs no exit handlers.
+        def _bootstrap(self: Any, *args: Any, **kwargs: Any) -> Any:
+            run = self.run
+
+            def watched_run() -> None:
+                try:
+                    run()
+                except Exception as error:
+                    announce_uncaught(error)
+                    raise
+
+            self.run = watched_run
+            return original(self, *args, **kwargs)
+
+        return _bootstrap
+
+    patches.replace("sys:excepthook", main_hook)
+    patches.replace("threading:excepthook", thread_hook)
+    patches.replace("multiprocessing.process:BaseProcess._bootstrap", child_hook)
+
+
+_announced: list[BaseException] = []
+
+
+def announce_uncaught(error: BaseException | None = None) -> None:
+    """With no argument, looks for an exception that went to the program's own `sys.excepthook`."""
+    error = error or getattr(sys, "last_value", None)
+    if error is not None and all(error is not other for other in _announced):
+        _announced.append(error)
+        emit(Uncaught(error))
+        tracebacks.clean(error)

@@ -1,0 +1,23 @@
+"""Starts crosstrain inside one of the program's processes, before the program's first line."""
+
+from __future__ import annotations
+
+from crosstrain.hooks import optimizers, processes
+from crosstrain.hooks.patching import Patches
+from crosstrain.launch.settings import Settings
+
+
+def start() -> None:
+    settings = Settings.inherited()
+    patches = Patches()
+    processes.follow_children(patches, settings.environment)
+    processes.watch_exceptions(patches)
+    optimizers.install(patches)
+    if settings.rehearsal:
+        from crosstrain.launch.rehearsal import Rehearsal
+
+        patches.when_imported("torch", Rehearsal(patches, settings).attach)
+    else:
+        from crosstrain.launch.training import Training
+
+        patches.when_imported("torch", Training(patches, settings).attach)

@@ -1,0 +1,95 @@
+"""One process's part of `check`: it joins the virtual device, the rules, the budget and the overlay to the journal."""
+
+from __future__ import annotations
+
+import atexit
+import faulthandler
+import traceback
+
+from crosstrain.findings import tracebacks
+from crosstrain.findings.journal import Journal
+from crosstrain.findings.sites import locate, user_site
+from crosstrain.hooks import events, processes
+from crosstrain.hooks.patching import Patches
+from crosstrain.launch import budget, overlay
+from crosstrain.launch.settings import STACK_SIGNAL, Settings
+from crosstrain.rules import program_error
+
+
+class Rehearsal:
+    def __init__(self, patches: Patches, settings: Settings) -> None:
+        self._patches = patches
+        self._settings = settings
+        self._journal = Journal(settings.journal)
+        self._reached_device = False
+        if settings.is_first_process:
+            self._stack_file = open(settings.stack_file, "a")  # noqa: SIM115
+            faulthandler.enable(self._stack_file, all_threads=False)
+            faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
+        overlay.install(patches, settings, self._journal)
+        self._budget = budget.install(patches, settings, self._journal)
+        events.listen(processes.Uncaught, self._judge_exception)
+        atexit.register(self._finish)
+        self._journal.milestone("started")
+
+    def attach(self, _torch: object) -> None:
+        from crosstrain.devices import host
+        from crosstrain.hooks import modules, switches
+        from crosstrain.rules._inspector import Inspector
+        from crosstrain.virtual import machine, refusals, work
+        from crosstrain.virtual.executor import DeviceReached
+
+        journal = self._journal
+        journal.milestone("torch")
+        modules.install(self._patches)
+        switches.install(self._patches)
+        if self._settings.target == "cpu":
+            host.install(self._patches, work.meter(self._spend_on_host))
+        else:
+            machine.install(self._patches, self._settings.devices or 1, work.meter(self._budget.spend))
+        events.listen(DeviceReached, self._note_device)
+        events.listen(refusals.Gap, lambda gap: journal.inconclusive(gap.reason, locate(user_site())))
+        events.listen(refusals.Approximated, lambda event: journal.not_simulated(event.what))
+        Inspector(
+            rehearsal=True,
+            may_repair=lambda rule: True,
+            publish=lambda finding, repaired: journal.finding(finding),
+            own_bug=lambda: journal.own_bug(traceback.format_exc()),
+        )
+
+    def _spend_on_host(self, work: int) -> None:
+        self._note_device()
+        self._budget.spend(work)
+
+    def _note_device(self, _event: object = None) -> None:
+        if not self._reached_device:
+            self._reached_device = True
+            self._journal.milestone("device")
+
+    def _finish(self) -> None:
+        processes.announce_uncaught()
+        self._budget.finish()
+
+    def _judge_exception(self, event: processes.Uncaught) -> None:
+        error, journal = event.error, self._journal
+        # A child that never trained may have been expected to fail. If not, its parent fails too.
+        if not isinstance(error, Exception) or not (self._settings.is_first_process or self._reached_device):
+            return
+        if tracebacks.is_own_bug(error):
+            journal.own_bug("".join(traceback.format_exception(error)))
+            return
+        if finding := getattr(error, "crosstrain_finding", None):
+            journal.finding(finding)
+        elif doubt := self._reason_to_doubt(error):
+            journal.inconclusive(doubt, program_error.location_of(error))
+        else:
+            journal.finding(program_error.finding(error))
+        tracebacks.clean(error)
+        journal.traceback("".join(traceback.format_exception(error)))
+
+    def _reason_to_doubt(self, error: Exception) -> str | None:
+        if type(error).__name__ == "CannotSimulate":
+            return str(error)
+        return (
+            overlay.blocked_write(error) or program_error.reason_to_doubt(error) or self._budget.may_have_caused(error)
+        )

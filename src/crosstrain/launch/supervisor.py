@@ -1,0 +1,110 @@
+"""Runs a rehearsal from outside, and leaves no process and no scratch folder behind, however it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from crosstrain.findings import journal
+from crosstrain.findings.report import Ending
+from crosstrain.findings.sites import is_own_file
+from crosstrain.launch import overlay
+from crosstrain.launch.progress import Progress
+from crosstrain.launch.settings import STACK_SIGNAL, VARIABLE, Settings
+
+_POLL_SECONDS = 0.02
+_STOPPERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+
+
+def rehearse(
+    command: list[str], settings: Settings, timeout: float, keep_stdout_free: bool
+) -> tuple[list[tuple[str, Any]], Ending]:
+    """Give the journal's entries, and how the program ended."""
+    with _noting_signals() as received, _scratch_folder() as scratch:
+        settings = dataclasses.replace(settings, scratch=scratch)
+        Path(settings.journal).touch()
+        Path(settings.stack_file).touch()
+        command, environment = overlay.confined(command, settings, settings.environment(os.environ))
+        with Progress(settings.journal, keep_stdout_free) as progress:
+            # In a session of its own the program never sees Ctrl-C, so it cannot swallow it.
+            process = subprocess.Popen(
+                command, env=environment, stdout=progress.stdout, stderr=progress.stderr, start_new_session=True
+            )
+            try:
+                disturbance = _wait(process, timeout, received, progress)
+            finally:
+                _end_all(process, environment[VARIABLE])
+        status = process.returncode
+        if status < 0 and not disturbance:
+            disturbance = f"the program's interpreter was ended by a signal: {signal.strsignal(-status)}"
+        return journal.read(settings.journal), Ending(status, disturbance, _stack(settings) if disturbance else None)
+
+
+@contextlib.contextmanager
+def _noting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in _STOPPERS}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    folder = tempfile.mkdtemp(prefix="crosstrain-")
+    try:
+        yield os.path.realpath(folder)
+    finally:
+        overlay.remove_scratch(folder)
+
+
+def _wait(process: subprocess.Popen[bytes], timeout: float, received: list[int], progress: Progress) -> str | None:
+    deadline = time.monotonic() + timeout
+    while process.poll() is None:
+        if received or time.monotonic() > deadline:
+            process.send_signal(STACK_SIGNAL)
+            progress.update(5 * _POLL_SECONDS)
+            if received:
+                return f"the rehearsal was interrupted by {signal.Signals(received[0]).name}"
+            return f"the rehearsal timed out after {timeout:g} s; `--timeout` allows more"
+        progress.update(_POLL_SECONDS)
+    return None
+
+
+def _end_all(process: subprocess.Popen[bytes], mark: str) -> None:
+    """The program's process group, and those that left it, which still carry its settings."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    while strays := [other for other in psutil.process_iter() if _belongs(other, process.pid, mark)]:
+        for other in strays:
+            with contextlib.suppress(psutil.Error):
+                other.kill()
+        time.sleep(_POLL_SECONDS)
+
+
+def _belongs(other: psutil.Process, session: int, mark: str) -> bool:
+    try:
+        if other.status() == psutil.STATUS_ZOMBIE:
+            return False
+        return other.environ().get(VARIABLE) == mark or os.getsid(other.pid) == session
+    except (psutil.Error, OSError):
+        return False
+
+
+def _stack(settings: Settings) -> str | None:
+    lines = Path(settings.stack_file).read_text(errors="replace").splitlines()
+    frames = [line for line in lines if line.startswith('  File "') and not is_own_file(line.split('"')[1])]
+    return "\n".join(["The program was here (most recent call last):", *reversed(frames)]) + "\n" if frames else None

@@ -1,0 +1,77 @@
+"""One process's part of `run`: it chooses the device, and announces each repair once."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import traceback
+from typing import TYPE_CHECKING
+
+from crosstrain.hooks.patching import Patches
+from crosstrain.launch.settings import Settings
+
+if TYPE_CHECKING:
+    from crosstrain.findings.model import Finding
+
+
+class Training:
+    def __init__(self, patches: Patches, settings: Settings) -> None:
+        self._patches = patches
+        self._settings = settings
+
+    def attach(self, _torch: object) -> None:
+        from crosstrain.hooks import modules, switches
+        from crosstrain.rules._inspector import Inspector
+
+        # Forked workers share this nameless file, and so what has been announced.
+        self._announced = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        modules.install(self._patches)
+        switches.install(self._patches)
+        device = self._install_device()
+        if self._settings.is_first_process:
+            _say(f"crosstrain: running on {device}")
+        Inspector(rehearsal=False, may_repair=self._may_repair, publish=self._announce, own_bug=_admit_bug)
+
+    def _install_device(self) -> str:
+        from crosstrain.devices import cuda, host
+        from crosstrain.virtual import machine
+
+        settings = self._settings
+        if settings.virtual and settings.target != "cpu":
+            machine.install(self._patches, settings.devices or 1, tag_devices=False)
+            return "virtual cuda"
+        if settings.target != "cpu" and cuda.is_present():
+            cuda.install(self._patches)
+            return "cuda"
+        host.install(self._patches)
+        return "cpu"
+
+    def _may_repair(self, rule: str) -> bool:
+        """A rule's own id outranks `all`."""
+        wanted, unwanted = self._settings.repair, self._settings.no_repair
+        return rule not in unwanted and (rule in wanted or "all" not in unwanted)
+
+    def _announce(self, finding: Finding, repaired: bool) -> None:
+        import fcntl
+
+        from crosstrain.findings import text
+
+        key = repr(finding.identity).encode() + b"\n"
+        descriptor = self._announced.fileno()
+        fcntl.lockf(descriptor, fcntl.LOCK_EX)
+        is_new = key not in os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+        os.write(descriptor, key)
+        fcntl.lockf(descriptor, fcntl.LOCK_UN)
+        if is_new:
+            _say(text.announcement(finding, repaired))
+
+
+def _say(message: str) -> None:
+    # Not `sys.stderr`, which the program may have pointed at its own log.
+    if sys.__stderr__ is not None:
+        print(message, file=sys.__stderr__, flush=True)
+
+
+def _admit_bug() -> None:
+    _say(f"crosstrain: a rule failed, which is a bug in crosstrain; the program goes on\n{traceback.format_exc()}")

@@ -1,0 +1,95 @@
+"""Gets a call's operands onto one device."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from crosstrain.hooks.calls import Call, map_tensors
+from crosstrain.hooks.requests import HOST
+
+# These update their running statistics, although their names do not say so.
+_WRITE_UNANNOUNCED = frozenset({"batch_norm", "instance_norm", "native_batch_norm"})
+
+_stray_parameters: Any = WeakIdKeyDictionary()
+
+
+def moved(call: Call, tensors: list[Tensor], device: torch.device) -> Call:
+    copies = {id(tensor): tensor.to(device) for tensor in tensors}
+    return call.with_tensors(lambda tensor: copies.get(id(tensor), tensor))
+
+
+def run_together(call: Call, strays: list[Tensor], device: torch.device) -> Any:
+    if call.name.startswith("_foreach_"):
+        return _run_row_by_row(call)
+    ids = set(map(id, strays))
+    # A copy would take the write. And a lookup is cheaper to make where the table is.
+    anchors = [call.args[0]] if call.name == "__getitem__" else call.written()
+    if anchor := next(([tensor] for tensor in anchors if id(tensor) in ids), None):
+        return moved(call, call.tensors(), anchor[0].device).run()
+    together = moved(call, strays, device)
+    result = together.run()
+    for original, copy in zip(call.tensors(), together.tensors(), strict=True):
+        if copy is original:
+            continue
+        if isinstance(original, nn.Parameter):
+            _stray_parameters[original] = device
+        elif call.name in _WRITE_UNANNOUNCED and original.dim() == 1:
+            original.data.copy_(copy.detach())
+    return result
+
+
+def _run_row_by_row(call: Call) -> Any:
+    """The lists of a foreach call may be spread over several devices."""
+    results = []
+    for row, first in enumerate(call.args[0]):
+        args = tuple([column[row]] if isinstance(column, (list, tuple)) else column for column in call.args)
+        single = Call(call.func, args, call.kwargs)
+        results += moved(single, single.tensors(), first.device).run() or ()
+    return call.args[0] if call.written() else tuple(results)
+
+
+def settle_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Move for good the parameters that had to be copied. Between steps, no graph expects them where they were."""
+    if not _stray_parameters:
+        return
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            device = _stray_parameters.pop(parameter, None)
+            if device is not None and parameter.device == HOST:
+                move_in_place(parameter, device)
+                move_state(optimizer, parameter)
+
+
+def move_in_place(parameter: Tensor, device: torch.device) -> None:
+    gradient = parameter.grad
+    parameter.data = parameter.data.to(device)
+    if gradient is not None:
+        gradient.data = gradient.data.to(device)
+
+
+def move_state(optimizer: torch.optim.Optimizer, parameter: Tensor) -> None:
+    state = optimizer.state.get(parameter, {})
+    group = next(group for group in optimizer.param_groups if any(other is parameter for other in group["params"]))
+    for key, value in state.items():
+        # The step count belongs on the host, unless the update is one fused kernel.
+        if key != "step" or group.get("fused") or group.get("capturable"):
+            state[key] = map_tensors(value, lambda tensor: tensor.to(parameter.device))
+
+
+def run_elsewhere(call: Call, device: torch.device) -> Any:
+    """Make a call on another device than it asks for, and bring its result back."""
+    operands = call.tensors()
+    home = call.kwargs.get("device") or (operands[0].device if operands else HOST)
+    there = moved(call, operands, device)
+    if "device" in call.kwargs or not operands:
+        there = there.with_keywords(device=device)
+    result = there.run()
+    if written := call.written():
+        for original, copy in zip(written, there.written(), strict=True):
+            original.copy_(copy)
+        return written[0]
+    return map_tensors(result, lambda tensor: tensor.to(home))

@@ -1,0 +1,27 @@
+"""Random numbers are drawn on one device with a generator that belongs to another.
+
+"Expected a 'cuda' device type for generator but found 'cpu'". It also happens inside a shuffling `DataLoader` or
+`random_split` once the default device is the GPU.
+
+Make the generator with `torch.Generator(device=device)`, or draw on the generator's device and move the result. `run`
+does the latter, which gives the numbers that the laptop gave.
+"""
+
+from __future__ import annotations
+
+from crosstrain.hooks.operations import Failure
+from crosstrain.remedies import moving
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call = failure.call
+    generator = call.kwargs.get("generator")
+    if generator is None or "device type for generator" not in str(failure.error):
+        return None
+    explanation = Explanation(
+        f"{_words.operation(call)} is given a {generator.device} generator for another device",
+        "make the generator on the tensor's device, with `torch.Generator(device=...)`, or draw on the generator's",
+    )
+    return Fault(lambda: explanation, lambda: moving.run_elsewhere(call, generator.device))

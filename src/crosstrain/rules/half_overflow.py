@@ -1,0 +1,48 @@
+"""A number does not fit the half-precision tensor that it is written to.
+
+"value cannot be converted to type at::Half without overflow". float16 ends at 65504, so the `-1e9` of an attention
+mask fails once autocast or `.half()` has narrowed the scores.
+
+Use `torch.finfo(x.dtype).min`. `run` uses the nearest number that fits.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.operations import Failure
+from crosstrain.remedies.casting import HALF_DTYPES
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call, text = failure.call, str(failure.error)
+    if "without overflow" not in text or not ("Half" in text or "BFloat16" in text):
+        return None
+    operands = _words.on_accelerator(call)
+    if not operands and torch.device(call.kwargs.get("device") or "cpu").type == "cpu":
+        return None
+    dtype = torch.float16 if "Half" in text else torch.bfloat16
+    limit = torch.finfo(dtype).max
+
+    def fit(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and value.dim() == 0 and value.is_floating_point():
+            return value.clamp(-limit, limit)
+        is_number = isinstance(value, (int, float)) and math.isfinite(value)
+        return math.copysign(limit, value) if is_number and abs(value) > limit else value
+
+    def explain() -> Explanation:
+        name = _words.dtype_name(dtype)
+        return Explanation(
+            f"{_words.operation(call)} is given a number beyond {name}'s limit of {limit:g}",
+            "use `torch.finfo(x.dtype).min` or `.max` in its place",
+            [_words.origin(tensor, f"the {name} tensor") for tensor in operands[:1] if tensor.dtype in HALF_DTYPES],
+        )
+
+    args = (*call.args[:1], *map(fit, call.args[1:]))
+    return Fault(explain, Call(call.func, args, {key: fit(value) for key, value in call.kwargs.items()}).run)

@@ -1,0 +1,57 @@
+"""A tensor on the device is given to a call that works on the host alone.
+
+NumPy, and so scikit-learn, pandas and Matplotlib, cannot read a GPU's memory: "can't convert cuda:0 device type
+tensor to numpy". The same holds for the lengths of `pack_padded_sequence`, for a generator's saved state ("RNG state
+must be a torch.ByteTensor", often after `torch.load(..., map_location=device)`), and for pinning memory ("only dense
+CPU tensors can be pinned", often a `collate_fn` that moves its batch under `pin_memory=True`).
+
+Add `.cpu()`, or `.item()` for one number. `run` makes that copy, and leaves a device tensor unpinned.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crosstrain.hooks.operations import Failure
+from crosstrain.hooks.requests import HOST
+from crosstrain.remedies import moving
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+from crosstrain.virtual.placement import place
+
+_STATE = ("a generator's state is given as a {} tensor", "add `.cpu()`; `map_location` moves saved states too")
+_KNOWN = {
+    "numpy": ("NumPy is given a {} tensor", "add `.cpu()`, or `.item()` for one number"),
+    "pin_memory": (
+        "a {} tensor cannot be pinned",
+        "move each batch in the training loop, not in the data set or `collate_fn`; or drop `pin_memory=True`",
+    ),
+    "_pack_padded_sequence": ("`pack_padded_sequence` is given its lengths as a {} tensor", "pass `lengths.cpu()`"),
+    "set_rng_state": _STATE,
+    "set_state": _STATE,
+}
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call = failure.call
+    if not (tensors := _words.on_accelerator(call)):
+        return None
+    if call.name not in ("pin_memory", "set_rng_state", "set_state"):
+        tensors = place(call, call.tensors(), _words.known_device).host_only
+    # With a gradient, NumPy is refused on the host too.
+    if not tensors or (call.name == "numpy" and not isinstance(failure.error, TypeError)):
+        return None
+
+    def explain() -> Explanation:
+        general = (f"{_words.operation(call)} takes this argument from the host only, not from {{}}", "add `.cpu()`")
+        message, help = _KNOWN.get(call.name, general)
+        return Explanation(message.format(tensors[0].device), help, [_words.origin(tensors[0], "the tensor")])
+
+    def remedy() -> Any:
+        if call.name == "pin_memory":
+            return tensors[0]
+        if call.written():
+            return moving.run_elsewhere(call, HOST)
+        return moving.moved(call, tensors, HOST).run()
+
+    return Fault(explain, remedy)

@@ -1,0 +1,35 @@
+"""A typed constructor such as `torch.FloatTensor` is asked for another device than its own.
+
+`torch.Tensor`, `torch.LongTensor` and their kin are CPU types. They accept `device=` only while that is the CPU:
+"legacy constructor expects device type: cpu but device type: cuda was passed". They refuse a GPU tensor as data, too.
+
+Write `torch.tensor(data, dtype=torch.float32, device=device)`. `run` builds the tensor on the host and moves it.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.operations import Failure
+from crosstrain.hooks.requests import HOST
+from crosstrain.remedies import moving
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call = failure.call
+    if call.name != "legacy_constructor" or "device" not in str(failure.error):
+        return None
+    data = _words.on_accelerator(call)
+    device = call.kwargs.get("device") or data[0].device
+
+    def remedy() -> Any:
+        return moving.moved(Call(call.func, call.args, {}), data, HOST).run().to(device)
+
+    explanation = Explanation(
+        f"a typed constructor cannot make a tensor on {device}",
+        "write `torch.tensor(data, dtype=..., device=device)`, or `tensor.to(dtype)` for a cast",
+    )
+    return Fault(lambda: explanation, remedy)

@@ -1,0 +1,57 @@
+"""CUDA has no kernel for an operation in this dtype, although the CPU has one.
+
+The commonest is a matrix product of integers: "addmm_cuda" not implemented for 'Long'. Linear algebra in half
+precision is missing too, and cuFFT takes float16 only at sizes that are powers of two.
+
+Cast to float32 first. `run` computes half precision in float32, and anything else on the host.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from crosstrain.hooks.operations import Failure
+from crosstrain.hooks.requests import HOST
+from crosstrain.remedies import casting, moving
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+
+_NO_KERNEL = re.compile(r"not implemented for '|cuFFT|Unsupported dtype|from the 'CUDA' backend")
+_NARROW = (*casting.HALF_DTYPES, torch.complex32)
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call = failure.call
+    if not _NO_KERNEL.search(str(failure.error)) or not (operands := _words.on_accelerator(call)):
+        return None
+    narrow = [tensor for tensor in operands if tensor.dtype in _NARROW]
+    culprit = (narrow or operands)[0]
+    if not narrow and not _works_on_the_host(failure):
+        return None
+
+    def explain() -> Explanation:
+        dtype = _words.dtype_name(culprit.dtype)
+        size = " of this size" if "cuFFT" in str(failure.error) else ""
+        return Explanation(
+            f"CUDA has no {_words.operation(call)} for {dtype}{size}",
+            "cast with `.float()` first" + ("" if narrow else ", or compute this on the host with `.cpu()`"),
+            [_words.origin(culprit, f"the {dtype} tensor")],
+        )
+
+    def remedy() -> Any:
+        return casting.run_in_full_precision(call) if narrow else moving.run_elsewhere(call, HOST)
+
+    return Fault(explain, None if narrow and call.written() else remedy)
+
+
+def _works_on_the_host(failure: Failure) -> bool:
+    """If not, it is the program's own bug, and the laptop shows it."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            failure.call.with_tensors(lambda tensor: tensor.to(HOST, copy=True)).run()
+    except (RuntimeError, TypeError):
+        return False
+    return True

@@ -1,0 +1,29 @@
+"""The native copies between GPUs on which `nn.DataParallel` rests, even with one GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _scatter(tensor: Tensor, devices: Sequence[int], sizes: Sequence[int] | None, dim: int, streams: Any) -> Any:
+    chunks = tensor.split(list(sizes), dim) if sizes else tensor.chunk(len(devices), dim)
+    return [chunk.cuda(index) for chunk, index in zip(chunks, devices, strict=False)]
+
+
+def _gather(tensors: Sequence[Tensor], dim: int, destination: int | None) -> Tensor:
+    return torch.cat([tensor.cpu() if destination == -1 else tensor.cuda(destination) for tensor in tensors], dim)
+
+
+def _broadcast(tensor: Tensor, devices: Sequence[int]) -> list[Tensor]:
+    return [tensor.cuda(index) for index in devices]
+
+
+def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buffer_size: int) -> list[list[Tensor]]:
+    return [[tensor.cuda(index) for tensor in tensors] for index in devices]
+
+
+STAND_INS = {function.__name__: function for function in (_scatter, _gather, _broadcast, _broadcast_coalesced)}
