@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sized
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,7 +87,7 @@ def _keep_last_indices(iterator: Any) -> int:
     kept, batches, indices = [], 0, 0
     for batch in iterator._sampler_iter:
         kept, batches = [batch], batches + 1
-        indices += 1 + (len(batch) if isinstance(batch, Sized) and getattr(batch, "ndim", 1) else 0)
+        indices += 1 + (len(batch) if isinstance(batch, list) else 0)
         if indices > _MOST_INDICES:
             break
     iterator._sampler_iter = iter(kept)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 
 from crosstrain.findings.journal import Journal
-from crosstrain.hooks import loaders, sources
+from crosstrain.hooks import loaders, sources, trainers
 from crosstrain.hooks.autograd import Backward
 from crosstrain.hooks.events import listen
 from crosstrain.hooks.optimizers import AddingParameters, Stepped
@@ -14,6 +14,7 @@ from crosstrain.launch.budget.batches import Batches
 from crosstrain.launch.budget.cap import Cap
 from crosstrain.launch.budget.counters import Counters
 from crosstrain.launch.budget.cuts import Cuts, location
+from crosstrain.launch.budget.fits import Fit
 from crosstrain.launch.budget.loops import Loops
 from crosstrain.launch.budget.meter import Meter, rank_in_group
 from crosstrain.launch.budget.places import HOOKS
@@ -55,6 +56,7 @@ class Budget:
         patches.on_undo(listen(loaders.Fetching, batches.fetching))
         patches.on_undo(listen(loaders.Fetched, batches.fetched))
         loaders.install(patches)
+        trainers.install(patches, lambda: Fit(self._meter, self._cuts, self._counters, self._cap))
         sources.install(patches, rewrite)
 
     def spend(self, elements: int) -> None:
@@ -79,12 +81,10 @@ class Budget:
         self._meter.has_optimizer = True
 
     def _stepped(self, event: Stepped) -> None:
-        from torch.nn.parameter import is_lazy
-
-        weights = (weight for group in event.optimizer.param_groups for weight in group["params"])
         # The first steps are enough for a figure that only tells big models from small ones.
-        first = self._meter.steps < 4
-        self._meter.count_step(sum(weight.numel() for weight in weights if not is_lazy(weight)) if first else 0)
+        groups = event.optimizer.param_groups if self._meter.steps < 4 else ()
+        weights = (weight for group in groups for weight in group["params"] if weight.requires_grad)
+        self._meter.count_step(sum(weight.numel() for weight in weights if not hasattr(weight, "materialize")))
         self._report_step()
 
     def _backward(self, _event: Backward) -> None:

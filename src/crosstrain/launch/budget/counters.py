@@ -29,6 +29,7 @@ class _Counter:
         self.drivers: set[Hashable] = set()
         """The loops from one turn of which to the next the value has risen."""
         self.stride = 0
+        self.rises = 0
         self.steady = False
         self.passed = False
 
@@ -36,13 +37,15 @@ class _Counter:
         runs = tuple(thread.runs)
         turned = next((run for run in reversed(runs) if run in self.runs), None)
         rise = value - self.value
-        if turned is None:
+        if turned is None or (rise < 0 and turned is not runs[-1]):
+            # The count starts again, as in a new epoch or for another model.
             self.first, self.passed = value, False
         elif rise > 0:
             self.drivers.add(turned.place)
+            self.rises += 1
             self.steady |= rise in (1, self.stride)
             self.stride = self.stride if self.steady and self.stride else rise
-        elif rise < 0 and turned is runs[-1]:
+        elif rise < 0:
             self.drivers.clear()
             self.steady = False
         self.value, self.goal, self.runs = value, goal, runs
@@ -130,6 +133,6 @@ class Counters:
             return False
         if counter.belongs_to_end:
             return any(run.final for run in counter.driving) and all(run.on_last_turn for run in counter.driving)
-        # What happens at epoch 20 may need what happened at epoch 10.
+        # What happens at epoch 20 may need what happened at epoch 10. One more turn brings every such test into view.
         rivals = (other for other in self._waiting() if other.test.kind == "==" and other.driving == counter.driving)
-        return test.kind == "%" or all(counter.goal <= other.goal for other in rivals)
+        return test.kind == "%" or (counter.rises > 1 and all(counter.goal <= other.goal for other in rivals))

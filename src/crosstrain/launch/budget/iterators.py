@@ -12,7 +12,7 @@ from typing import Any
 
 _MOST_SKIPPED = 2_000_000
 _SAMPLES: tuple[Any, ...] = ([], (), range(0), range(2**64), set(), {}, {}.values(), {}.items())
-_IN_MEMORY = {*(type(iter(sample)) for sample in _SAMPLES), type(reversed([])), reversed}
+_IN_MEMORY: set[type] = {*(type(iter(sample)) for sample in _SAMPLES), type(reversed([])), reversed}
 
 
 def length(iterable: Any) -> int | None:
@@ -51,11 +51,13 @@ def last_item(iterable: Any, iterator: Iterator[Any], remaining: int) -> Iterato
     return iter(collections.deque(itertools.islice(iterator, min(remaining, _MOST_SKIPPED)), maxlen=1))
 
 
-def holds(item: Any, kinds: tuple[type, ...]) -> bool:
-    if isinstance(item, kinds):
-        return True
-    parts = item.values() if isinstance(item, dict) else item if isinstance(item, (list, tuple)) else ()
-    return any(holds(part, kinds) for part in itertools.islice(parts, 8))
+def leaves(item: Any, depth: int = 3) -> Iterator[Any]:
+    """A sample of what an item is made of."""
+    if not depth or not isinstance(item, (dict, list, tuple)):
+        yield item
+        return
+    for part in itertools.islice(item.values() if isinstance(item, dict) else item, 8):
+        yield from leaves(part, depth - 1)
 
 
 def _parts(iterator: Any) -> list[Any]:

@@ -53,7 +53,7 @@ class Loops:
                 if not self._is_long_enough(run):
                     item = next(iterator, _END)
                     continue
-                may_end = self._may_end(run, item)
+                may_end = self._may_end(run, iterable, item)
                 if may_end and run.length and iterators.is_in_memory(iterable):
                     run.skipped = run.length - run.turns - 1
                     iterator = iterators.last_item(iterable, iterator, run.skipped + 1)
@@ -91,20 +91,20 @@ class Loops:
         run.accumulates = run.place in self._stepping
         return run.long_enough and not self._counters.hold_up(run)
 
-    def _may_end(self, run: Run, item: Any) -> bool:
+    def _may_end(self, run: Run, iterable: Any, item: Any) -> bool:
         """Whether the turns are alike, so that the rest add nothing. If not, only a source of batches may skip."""
-        torch = sys.modules.get("torch")
-        if torch is None:
-            return True
         few = run.length is not None and run.length <= _FEW_ITEMS
         if run.trains:
             # A short list of models, phases or settings takes a different path with each item.
-            arrays = (torch.Tensor, getattr(sys.modules.get("numpy"), "ndarray", torch.Tensor))
-            return not few or type(item) is int or iterators.holds(item, arrays)
-        if few or iterators.holds(item, (torch.nn.Module, torch.nn.Parameter)):
+            counted = not isinstance(iterable, (list, tuple))
+            return not few or all(
+                hasattr(type(leaf), "shape") or (counted and type(leaf) is int) for leaf in iterators.leaves(item)
+            )
+        nn = sys.modules.get("torch.nn")
+        if few or (nn and any(isinstance(leaf, (nn.Module, nn.Parameter)) for leaf in iterators.leaves(item))):
             return False
         # Layers and time steps make up one result.
-        if any(frame.f_globals.get("__name__") == torch.nn.Module.__module__ for frame in stack()):
+        if nn and any(frame.f_globals.get("__name__") == nn.Module.__module__ for frame in stack()):
             return False
         # Training may be yet to begin, as when a replay buffer fills. In a group the cost is only a guess.
         in_doubt = (self._meter.has_optimizer and not self._meter.steps) or rank_in_group() is not None

@@ -36,4 +36,4 @@ class Test(NamedTuple):
     branch: int
     """The first line of the code that it guards, or 0."""
     of_item: bool
-    """Whether it reads the variable of a loop around it."""
+    """Whether it reads the turn's number in a loop around it."""

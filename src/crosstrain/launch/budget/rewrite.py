@@ -16,6 +16,7 @@ _COMPILER = re.compile(r"n?jit|(gu)?vectorize|cfunc|stencil|jitclass|register_ji
 # Arithmetic in these is about shapes and samples, whatever it looks like.
 _ARITHMETIC = {"forward", "__getitem__", "__getitems__", "__init__", "__len__", "__iter__"}
 _SIZES = {"len", "shape", "size", "numel", "ndim", "dim"}
+_NUMBERING = {"range", "trange", "enumerate"}
 _EXITS = {"exit", "_exit", "quit"}
 _CHATTER = {"print", "debug", "info", "warn", "warning", "error", "set_description", "set_postfix", *_EXITS}
 
@@ -146,7 +147,8 @@ class _Rewriter(ast.NodeTransformer):
     def _test(self, counter: ast.expr, kind: Literal["%", "==", ">=", ">"]) -> ast.expr:
         branch = self._guard.body[0].lineno if self._guard else 0
         self._watched.add(branch)
-        items = _names(loop.target for loop in self._loops if isinstance(loop, ast.For))
+        numbered = (loop for loop in self._loops if isinstance(loop, ast.For) and _names([loop.iter]) & _NUMBERING)
+        items = _names(getattr(loop.target, "elts", [loop.target])[0] for loop in numbered)
         of_item = not items.isdisjoint(_names([counter]))
         return _constant(Test(self._file, counter.lineno, counter.col_offset, kind, self._role(), branch, of_item))
 

@@ -1,0 +1,102 @@
+"""Each log has a letter for a step (s), a step on the short last batch (l), validation (V) and saving (S)."""
+
+import re
+
+import pytest
+
+
+def reached_everything(log):
+    return len(log) < 30 and re.search("V.*[sl]", log) and re.search("S.*[sl]", log)
+
+
+def test_lightning_validates_saves_trains_on_and_returns(rehearse):
+    pytest.importorskip("lightning")
+    outcome = rehearse("""
+        import itertools, json, lightning as L, torch
+        from lightning.pytorch.callbacks import ModelCheckpoint
+        from torch.utils.data import DataLoader, IterableDataset
+        class Stream(IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(torch.ones(2))
+        class Model(L.LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.net, self.seen = torch.nn.Linear(2, 1), ""
+            def training_step(self, batch, index):
+                self.seen += "s" if len(batch) == 4 else "l"
+                if (self.global_step + 1) % 900 == 0:
+                    self.seen += "P"
+                return self.net(batch).sum()
+            def validation_step(self, batch, index):
+                self.seen += "V"
+                self.log("loss", 1 / self.global_step)
+            def predict_step(self, batch):
+                budget.spend(10**9)
+                return batch
+            def on_save_checkpoint(self, checkpoint):
+                self.seen += "S"
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+        rows, out = DataLoader(torch.ones(803, 2), 4), {}
+        for name, loader, saving, options in [
+            ("epochs", rows, dict(monitor="loss"), dict(max_epochs=1000, min_epochs=500)),
+            ("rare", rows, dict(every_n_epochs=10), dict(max_epochs=-1, check_val_every_n_epoch=10)),
+            ("steps", rows, dict(every_n_train_steps=5000), dict(max_steps=10**5, val_check_interval=150)),
+            ("stream", DataLoader(Stream(), 4), {}, dict(max_steps=10**5, val_check_interval=1000)),
+            ("accumulate", rows, {}, dict(max_epochs=50, accumulate_grad_batches=3)),
+        ]:
+            model, saver = Model(), ModelCheckpoint(name, **saving)
+            trainer = L.Trainer(accelerator="cpu", logger=False, num_sanity_val_steps=0, callbacks=[saver], **options)
+            trainer.fit(model, loader, DataLoader(torch.ones(4, 2), 4))
+            torch.load(saver.best_model_path)
+            out[name] = model.seen
+        L.Trainer(accelerator="cpu", logger=False, max_epochs=90).fit(Model(), rows, ckpt_path=saver.best_model_path)
+        predictions = len(torch.cat(trainer.predict(model, rows)))
+        print("\\n" + json.dumps([out, predictions]))
+    """)
+    logs, predictions = outcome.result
+    assert logs["epochs"].replace("P", "") == "sslVSsslVS"
+    assert all(reached_everything(log) and "P" in log for log in logs.values()), logs
+    assert predictions == 803
+    assert not outcome.values("milestone")
+
+
+def test_transformers_evaluates_saves_trains_on_and_returns(rehearse):
+    pytest.importorskip("transformers")
+    outcome = rehearse("""
+        import itertools, json, torch
+        from transformers import Trainer, TrainerCallback, TrainingArguments
+        row = {"x": torch.ones(2), "labels": torch.ones(1)}
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return itertools.repeat(row)
+        class Model(torch.nn.Linear):
+            def forward(self, x, labels):
+                budget.spend(10**9)
+                out[name] += ("s" if len(x) == 4 else "l") * self.training
+                logits = super().forward(x)
+                return {"loss": logits.sum(), "logits": logits}
+        class Log(TrainerCallback):
+            def on_evaluate(self, *_, **__): out[name] += "V"
+            def on_save(self, *_, **__): out[name] += "S"
+        rows, out = [row] * 803, {}
+        for name, data, options in [
+            ("epochs", rows, dict(num_train_epochs=100, eval_strategy="epoch", save_strategy="epoch")),
+            ("steps", rows, dict(max_steps=10**5, eval_strategy="steps", eval_steps=500)),
+            ("accumulate", rows, dict(num_train_epochs=9, eval_strategy="steps", gradient_accumulation_steps=3)),
+            ("stream", Stream(), dict(max_steps=10**5, eval_strategy="steps")),
+        ]:
+            out[name] = ""
+            arguments = TrainingArguments(
+                name, use_cpu=True, per_device_train_batch_size=4, load_best_model_at_end=True, **options
+            )
+            trainer = Trainer(Model(2, 1), arguments, train_dataset=data, eval_dataset=rows, callbacks=[Log])
+            trainer.train()
+        predicted = trainer.predict(rows)
+        print("\\n" + json.dumps([out, len(predicted.predictions), len(predicted.label_ids)]))
+    """)
+    logs, *lengths = outcome.result
+    assert logs["epochs"] == "ssslVSssslVS"
+    assert all(map(reached_everything, logs.values())), logs
+    assert lengths == [803, 803]
+    assert not outcome.values("milestone")
