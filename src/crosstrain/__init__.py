@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 from contextlib import AbstractContextManager
+from types import ModuleType
 
 from crosstrain.targets import MOST_DEVICES
 
@@ -22,3 +24,10 @@ def simulate(target: str = "cuda", devices: int = 1) -> AbstractContextManager[N
     from crosstrain.virtual import machine
 
     return machine.simulate(devices)
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These import torch.
+    if name in ("data", "nn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

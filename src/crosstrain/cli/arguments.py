@@ -38,6 +38,9 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     check.add_argument(
         "--timeout", type=_seconds, default=600, metavar="SECONDS", help="give up after this long (default: 600)"
     )
+    check.add_argument(
+        "--scan-all", action="store_true", help="read every sample of every data set, however long it takes"
+    )
     check.add_argument("--format", choices=("text", "json"), default="text", help="the report's form (default: text)")
     check.add_argument("--output", metavar="FILE", help="write the report here, not to standard output")
 

@@ -21,7 +21,13 @@ def main(options: argparse.Namespace) -> int:
     if options.output:
         _require_writable(options.output, command)
     settings = Settings(
-        rehearsal=True, target=options.target, virtual=True, devices=options.devices, scratch="", steps=options.steps
+        rehearsal=True,
+        target=options.target,
+        virtual=True,
+        devices=options.devices,
+        scratch="",
+        steps=options.steps,
+        scan_all=options.scan_all,
     )
     keep_stdout_free = options.format != "text" and not options.output
     entries, ending = rehearse(command, settings, options.timeout, keep_stdout_free)

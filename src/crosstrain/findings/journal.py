@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from dataclasses import asdict
 from typing import Any
 
@@ -38,6 +39,14 @@ class Journal:
     def inconclusive(self, message: str, location: Location | None = None) -> None:
         """A reason why this rehearsal cannot pass, although it is no fault of the program."""
         self._write("inconclusive", asdict(Note(message, location)))
+
+    def scanned(self, message: str, location: Location | None = None) -> None:
+        """How much of a data set was read."""
+        self._write("scanned", asdict(Note(message, location)))
+
+    def scanning(self, done: int, total: int | None) -> None:
+        """The progress of a scan, for the terminal. It has ended when `done` is `total`."""
+        self._write("scanning", [done, total, time.monotonic()])
 
     def traceback(self, text: str) -> None:
         self._write("traceback", text)

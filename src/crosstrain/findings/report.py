@@ -33,6 +33,7 @@ class Report:
     steps: int
     findings: list[Finding]
     cuts: list[Note]
+    scanned: list[Note]
     unreached: list[Note]
     not_simulated: list[Note]
     traceback: str | None
@@ -84,6 +85,7 @@ def build(
         steps=max(values("steps"), default=0),
         findings=findings,
         cuts=notes("cut"),
+        scanned=notes("scanned"),
         unreached=notes("unreached"),
         not_simulated=notes("not_simulated"),
         traceback=own_bug or traceback or ending.stack,

@@ -18,7 +18,12 @@ def render(report: Report, colour: bool = False) -> str:
     blocks = ["\n".join(_finding(finding, finding.severity)) for finding in report.findings]
     if report.traceback:
         blocks.append(report.traceback.rstrip())
-    lists = {"cut": report.cuts, "not reached": report.unreached, "not simulated": report.not_simulated}
+    lists = {
+        "scanned": report.scanned,
+        "cut": report.cuts,
+        "not reached": report.unreached,
+        "not simulated": report.not_simulated,
+    }
     blocks.append("\n".join([*(line for item in lists.items() for line in _listed(*item)), *_summary(report)]))
     text = _plain("\n\n".join(blocks)) + "\n"
     if colour:

@@ -70,7 +70,7 @@ def _script_eagerly(patches: Patches, say: Say) -> None:
             if scripted is source:
                 return scripted
             if inspect.isfunction(source) and isinstance(scripted, torch.jit.ScriptFunction):
-                scripted._crosstrain_source = source
+                vars(scripted)["_crosstrain_source"] = source
             elif isinstance(source, nn.Module) and hasattr(scripted, "forward"):
                 _sources[scripted] = source
             return scripted

@@ -12,6 +12,7 @@ Replacer = Callable[[Any], Any]
 """Given the original object, returns what takes its place."""
 
 _owned: set[tuple[int, str]] = set()
+_executed: set[str] = set()
 
 
 class Patches:
@@ -68,7 +69,10 @@ class Patches:
     def when_imported(self, name: str, apply: Callable[[ModuleType], object]) -> None:
         """Call `apply` with the module: now if it is loaded, or else as soon as the program has imported it."""
         if (module := sys.modules.get(name)) is not None:
-            apply(module)
+            if name in _executed or not getattr(getattr(module, "__spec__", None), "_initializing", False):
+                apply(module)
+            else:
+                _when_executed(module, apply)
             return
         self._watcher.waiting.setdefault(name, []).append(apply)
         if self._watcher not in sys.meta_path:
@@ -82,6 +86,21 @@ class Patches:
         self._watcher.waiting.clear()
         while self._undo:
             self._undo.pop()()
+
+
+def _when_executed(module: Any, apply: Callable[[ModuleType], object]) -> None:
+    """For a library that is half way through its import, as Lightning is when it imports torch."""
+    spec, plain = module.__spec__, type(module.__spec__)
+
+    # Clearing this flag is the import system's last act.
+    def __setattr__(self: ModuleSpec, name: str, value: Any) -> None:
+        if name == "_initializing":
+            self.__class__ = plain
+        object.__setattr__(self, name, value)
+        if name == "_initializing" and spec.name in sys.modules:
+            apply(sys.modules[spec.name])
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": __setattr__})
 
 
 class _ImportWatcher:
@@ -111,5 +130,6 @@ class _AnnouncingLoader:
         name = module.__spec__.name
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
+        _executed.add(name)
         for apply in self._waiting.pop(name, ()):
             apply(sys.modules.get(name, module))

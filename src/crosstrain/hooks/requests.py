@@ -65,7 +65,9 @@ def as_to(call: Call) -> Call:
     elif call.name in _NAMED_MOVES:
         options.update(zip(("device", "non_blocking"), rest, strict=False))
         given = options.get("device")
-        options["device"] = torch.device(call.name, given) if given is None or isinstance(given, int) else given
+        if isinstance(given, int):
+            given = torch.device(call.name, given)
+        options["device"] = torch.device(call.name) if given is None else given
     elif isinstance(other := call.argument(1, "tensor"), Tensor):
         options.pop("tensor", None)
         options.update(zip(("non_blocking", "copy"), rest[1:], strict=False), device=other, dtype=other.dtype)

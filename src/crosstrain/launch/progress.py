@@ -15,6 +15,7 @@ from crosstrain.findings import journal
 
 _ERASE_LINE = b"\r\x1b[K"
 _REDRAW_SECONDS = 0.2
+_BAR_WIDTH = 20
 
 
 class Progress:
@@ -74,6 +75,12 @@ class Progress:
 
     def _status(self) -> str:
         entries = journal.read(self._journal)
+        done, total, _ = next((value for kind, value in reversed(entries) if kind == "scanning"), (0, 0, 0))
+        if done != total:
+            bar = (
+                f"[{'#' * (_BAR_WIDTH * done // total):<{_BAR_WIDTH}}] {done:,} of {total:,}" if total else f"{done:,}"
+            )
+            return f"scanning samples: {bar}"
         steps = max((value for kind, value in entries if kind == "steps"), default=0)
         found = sum(kind == "finding" for kind, _ in entries)
         return f"rehearsing: {time.monotonic() - self._began:.0f} s, steps {steps}, findings {found}"

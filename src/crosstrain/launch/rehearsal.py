@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import faulthandler
 import traceback
+from typing import TYPE_CHECKING
 
 from crosstrain.findings import tracebacks
 from crosstrain.findings.journal import Journal
@@ -15,6 +16,9 @@ from crosstrain.launch import budget, overlay
 from crosstrain.launch.settings import STACK_SIGNAL, Settings
 from crosstrain.rules import program_error
 
+if TYPE_CHECKING:
+    from crosstrain.rules._inspector import Inspector
+
 
 class Rehearsal:
     def __init__(self, patches: Patches, settings: Settings) -> None:
@@ -22,6 +26,7 @@ class Rehearsal:
         self._settings = settings
         self._journal = Journal(settings.journal)
         self._reached_device = False
+        self._inspector: Inspector | None = None
         if settings.is_first_process:
             self._stack_file = open(settings.stack_file, "a")  # noqa: SIM115
             faulthandler.enable(self._stack_file, all_threads=False)
@@ -33,8 +38,10 @@ class Rehearsal:
         self._journal.milestone("started")
 
     def attach(self, _torch: object) -> None:
+        from crosstrain import lightning
         from crosstrain.devices import host
-        from crosstrain.hooks import modules, switches
+        from crosstrain.hooks import modules, samples, switches
+        from crosstrain.launch import scan
         from crosstrain.rules._inspector import Inspector
         from crosstrain.virtual import machine, refusals, work
         from crosstrain.virtual.executor import DeviceReached
@@ -43,6 +50,9 @@ class Rehearsal:
         journal.milestone("torch")
         modules.install(self._patches)
         switches.install(self._patches)
+        samples.install(self._patches)
+        lightning.install(self._patches)
+        scan.install(self._patches, self._settings, journal)
         if self._settings.target == "cpu":
             host.install(self._patches, work.meter(self._spend_on_host))
         else:
@@ -50,9 +60,9 @@ class Rehearsal:
         events.listen(DeviceReached, self._note_device)
         events.listen(refusals.Gap, lambda gap: journal.inconclusive(gap.reason, locate(user_site())))
         events.listen(refusals.Approximated, lambda event: journal.not_simulated(event.what))
-        Inspector(
+        self._inspector = Inspector(
             rehearsal=True,
-            may_repair=lambda rule: True,
+            may_repair=lambda rule, is_opt_in: True,
             publish=lambda finding, repaired: journal.finding(finding),
             own_bug=lambda: journal.own_bug(traceback.format_exc()),
         )
@@ -78,7 +88,7 @@ class Rehearsal:
         if tracebacks.is_own_bug(error):
             journal.own_bug("".join(traceback.format_exception(error)))
             return
-        if finding := getattr(error, "crosstrain_finding", None):
+        if self._inspector and (finding := self._inspector.explain_exit(error)):
             journal.finding(finding)
         elif doubt := self._reason_to_doubt(error):
             journal.inconclusive(doubt, program_error.location_of(error))

@@ -25,6 +25,7 @@ class Settings:
     scratch: str
     """Under `check`, a folder that every process may write, and that is removed when the program ends."""
     steps: int | None = None
+    scan_all: bool = False
     repair: list[str] = field(default_factory=list)
     no_repair: list[str] = field(default_factory=list)
     command_pid: int = field(default_factory=os.getpid)

@@ -8,7 +8,9 @@ import tempfile
 import traceback
 from typing import TYPE_CHECKING
 
+from crosstrain.hooks import events
 from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.processes import Uncaught
 from crosstrain.launch.settings import Settings
 
 if TYPE_CHECKING:
@@ -21,17 +23,26 @@ class Training:
         self._settings = settings
 
     def attach(self, _torch: object) -> None:
-        from crosstrain.hooks import modules, switches
+        from crosstrain import lightning
+        from crosstrain.hooks import modules, samples, switches
         from crosstrain.rules._inspector import Inspector
 
         # Forked workers share this nameless file, and so what has been announced.
         self._announced = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         modules.install(self._patches)
         switches.install(self._patches)
+        samples.install(self._patches)
+        lightning.install(self._patches)
         device = self._install_device()
         if self._settings.is_first_process:
             _say(f"crosstrain: running on {device}")
-        Inspector(rehearsal=False, may_repair=self._may_repair, publish=self._announce, own_bug=_admit_bug)
+        inspector = Inspector(rehearsal=False, may_repair=self._may_repair, publish=self._announce, own_bug=_admit_bug)
+
+        def explain(event: Uncaught) -> None:
+            if isinstance(event.error, Exception) and (finding := inspector.explain_exit(event.error)):
+                self._announce(finding, False)
+
+        events.listen(Uncaught, explain)
 
     def _install_device(self) -> str:
         from crosstrain.devices import cuda, host
@@ -47,10 +58,12 @@ class Training:
         host.install(self._patches)
         return "cpu"
 
-    def _may_repair(self, rule: str) -> bool:
+    def _may_repair(self, rule: str, is_opt_in: bool) -> bool:
         """A rule's own id outranks `all`."""
         wanted, unwanted = self._settings.repair, self._settings.no_repair
-        return rule not in unwanted and (rule in wanted or "all" not in unwanted)
+        if rule in wanted or rule in unwanted:
+            return rule in wanted
+        return "all" in wanted if is_opt_in else "all" not in unwanted
 
     def _announce(self, finding: Finding, repaired: bool) -> None:
         import fcntl

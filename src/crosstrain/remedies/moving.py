@@ -44,7 +44,7 @@ def run_together(call: Call, strays: list[Tensor], device: torch.device) -> Any:
 
 def _run_row_by_row(call: Call) -> Any:
     """The lists of a foreach call may be spread over several devices."""
-    results = []
+    results: list[Tensor] = []
     for row, first in enumerate(call.args[0]):
         args = tuple([column[row]] if isinstance(column, (list, tuple)) else column for column in call.args)
         single = Call(call.func, args, call.kwargs)

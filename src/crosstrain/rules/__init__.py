@@ -1,7 +1,8 @@
 """A file per kind of fault. A file's name is its rule's id, and its docstring is what `crosstrain explain` prints.
 
-A rule has `diagnose(failure)`, which is offered every call that raised, or `watch(inspector)`, which listens to other
-events. Files that start with an underscore are shared parts. This file imports no torch.
+A rule has any of `diagnose(failure, inspector)`, which is offered every call that raised; `watch(inspector)`, which
+listens to other events; and `explain_exit(error)`, which is offered the exception that ends the program.
+Files that start with an underscore are shared parts. This file imports no torch.
 """
 
 from __future__ import annotations

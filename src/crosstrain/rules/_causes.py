@@ -19,13 +19,13 @@ _FACTORIES = frozenset(
     """
     arange as_tensor bartlett_window blackman_window empty eye fft_fftfreq fft_rfftfreq full hamming_window hann_window
     linspace logspace normal ones rand randint randn randperm scalar_tensor tensor tril_indices triu_indices zeros
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 
 @dataclass
 class Cause:
-    key: Hashable
+    key: Any
     help: str
     notes: list[Note | None]
 
@@ -86,9 +86,9 @@ def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
     parts = [part for part in parts if any(tensor is source for tensor in movable_tensors(part))]
     whole = [part for part in parts if all(tensor.device == source.device for tensor in movable_tensors(part))]
     if not whole:
-        note = _words.origin(source, "this part of the module", ", after the module was moved")
+        late = _words.origin(source, "this part of the module", ", after the module was moved")
         help = "move the module after its last parameter or buffer is set, or make this one with `device=`"
-        return Cause((type(parts[-1]), _line(label.site if label else None)), help, [note])
+        return Cause((type(parts[-1]), _line(label.site if label else None)), help, [late])
     module = max(whole, key=lambda part: sum(1 for _ in part.modules()))
     kind, site = type(module).__name__, built_at(module)
     if site and is_running(site):

@@ -13,6 +13,7 @@ from crosstrain.findings.sites import Site, locate, user_sites
 from crosstrain.hooks import events
 from crosstrain.hooks.operations import Failure
 from crosstrain.rules._handlers import find_fallback
+from crosstrain.rules.program_error import location_of
 from crosstrain.virtual.refusals import CannotSimulate, forgiving
 
 Event = TypeVar("Event")
@@ -44,18 +45,23 @@ class Fault:
     is_consequence: bool = False
     """An earlier finding covers it."""
     severity: Severity = "error"
+    is_opt_in: bool = False
+    """The remedy changes what is learned, so `run` needs `--repair` for it."""
 
 
 class Inspector:
     def __init__(
         self,
         rehearsal: bool,
-        may_repair: Callable[[str], bool],
+        may_repair: Callable[[str, bool], bool],
         publish: Callable[[Finding, bool], None],
         own_bug: Callable[[], None],
     ) -> None:
-        """`publish` is given each finding, and whether it is being repaired; `own_bug` is called in an `except`."""
-        self._rehearsal = rehearsal
+        """
+        `may_repair` is given a rule, and whether its remedy is opt-in. `publish` is given each finding, and whether it
+        is being repaired. `own_bug` is called in an `except`.
+        """
+        self.is_rehearsal = rehearsal
         self._may_repair = may_repair
         self._publish = publish
         self._own_bug = own_bug
@@ -64,6 +70,9 @@ class Inspector:
         self._lines: set[tuple[str, int]] = set()
         modules = {rule: importlib.import_module(rules.module_name(rule)) for rule in rules.ids()}
         self._diagnosers = {rule: module.diagnose for rule, module in modules.items() if hasattr(module, "diagnose")}
+        self._coroners = {
+            rule: module.explain_exit for rule, module in modules.items() if hasattr(module, "explain_exit")
+        }
         self.listen(Failure, self._on_failure)
         for module in modules.values():
             if hasattr(module, "watch"):
@@ -83,12 +92,22 @@ class Inspector:
 
     def report(self, rule: str, fault: Fault) -> Callable[[], Any] | None:
         """Report a fault that raised nothing, and give its remedy if that is to be applied."""
-        remedy = fault.remedy if self._rehearsal or self._may_repair(rule) else None
+        remedy = fault.remedy if self.is_rehearsal or self._may_repair(rule, fault.is_opt_in) else None
         sites = user_sites()
         if (place := (rule, fault.variant, *sites)) not in self._let_through:
             self._let_through[place] = False
             self._say(rule, fault, sites, remedy is not None)
         return remedy
+
+    def explain_exit(self, error: Exception) -> Finding | None:
+        """The finding behind an exception that is ending the program, if a rule knows one."""
+        if finding := getattr(error, "crosstrain_finding", None):
+            return finding  # type: ignore[no-any-return]
+        for rule, explain in self._coroners.items():
+            if explanation := explain(error):
+                located = replace(explanation, location=explanation.location or location_of(error))
+                return _finding(rule, Fault(lambda: located), located, [])  # noqa: B023
+        return None
 
     def _on_failure(self, failure: Failure) -> None:
         # An error that passes out through several operations is judged at the innermost.
@@ -100,10 +119,11 @@ class Inspector:
                 return
 
     def _handle(self, rule: str, fault: Fault, failure: Failure) -> Callable[[], Any] | None:
-        if self._rehearsal:
+        way_past: Callable[[], Any] | None
+        if self.is_rehearsal:
             way_past = fault.bypass or fault.remedy or forgiving()(failure.call.run)
         else:
-            way_past = fault.remedy if self._may_repair(rule) else None
+            way_past = fault.remedy if self._may_repair(rule, fault.is_opt_in) else None
         sites = user_sites()
         place = (rule, fault.variant, failure.call.name, *sites)
         if place not in self._let_through:
@@ -111,7 +131,7 @@ class Inspector:
             self._let_through[place] = fallback is not None
             if fallback is None:
                 self._say(rule, fault, sites, way_past is not None)
-            elif self._rehearsal and fallback.location:
+            elif self.is_rehearsal and fallback.location:
                 caught = Note("the program catches the error here, as it would on the device", fallback.location)
                 self._say(
                     rule, replace(fault, severity="info" if fallback.is_specific else "warning"), sites, False, caught
@@ -144,7 +164,7 @@ def _finding(rule: str, fault: Fault, explanation: Explanation, sites: list[Site
             notes.append(Note("called from here", caller))
     # A library's own thread has no line of the user's on its stack.
     location = location or next((note.location for note in notes if note.location), None)
-    repair: Repair = "default" if fault.remedy else "none"
+    repair: Repair = "none" if fault.remedy is None else "opt-in" if fault.is_opt_in else "default"
     return Finding(
         rule, fault.severity, explanation.message, explanation.help, location, tuple(notes[:_MOST_NOTES]), repair
     )

@@ -30,7 +30,7 @@ def is_unknown(device: torch.device | None) -> bool:
 class Label:
     """Lives exactly as long as its storage."""
 
-    __slots__ = "alias blamed counted device dropped_move lineage moved pinned root serial site".split()  # noqa: SIM905
+    __slots__ = "alias blamed counted device dropped_move lineage moved pinned root serial site".split()
 
     def __init__(self, device: torch.device, site: Site | None, operation: str, moved: bool = False) -> None:
         self.counted = 0

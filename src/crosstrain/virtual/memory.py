@@ -72,6 +72,6 @@ def statistics(index: int) -> dict[str, Any]:
         **{f"{kind}_bytes": pools(sizes) for kind in ("allocated", "active", "requested", "reserved")},
         **{kind: pools(counts) for kind in ("allocation", "active", "segment")},
         **{kind: pools(_Tally()) for kind in ("inactive_split", "inactive_split_bytes")},
-        **{kind: none for kind in ("oversize_allocations", "oversize_segments")},
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), none),
         **{"num_alloc_retries": 0, "num_ooms": 0, "num_sync_all_streams": 0, "max_split_size": -1},
     }

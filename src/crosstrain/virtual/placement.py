@@ -31,12 +31,20 @@ def place(call: Call, operands: list[Tensor], device_of: DeviceOf) -> Placement:
     devices = [device_of(tensor) for tensor in operands]
     device = next(d for d in devices if d is not None and d != HOST)
     if call.name == "numpy" and not call.kwargs.get("force"):
-        error = TypeError(f"can't convert {device} device type tensor to numpy. Use Tensor.cpu() to copy the tensor to host memory first.")
+        error = TypeError(
+            f"can't convert {device} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
         return Placement(device, host_only=operands, error=error)
-    if call.name in ("copy_", "_has_compatible_shallow_copy_type", "__setitem__") or (call.name == "__getitem__" and devices[0] != HOST):
+    if call.name in ("copy_", "_has_compatible_shallow_copy_type", "__setitem__") or (
+        call.name == "__getitem__" and devices[0] != HOST
+    ):
         return Placement(devices[0] or device)
-    strays = [t for t, d in zip(operands, devices, strict=True) if d is not None and d != device and (t.dim() or d != HOST)]
+    strays = [
+        t for t, d in zip(operands, devices, strict=True) if d is not None and d != device and (t.dim() or d != HOST)
+    ]
     if not strays:
         return Placement(device)
-    message = f"Expected all tensors to be on the same device, but found at least two devices, {device} and {device_of(strays[0])}!"
+    found = f"{device} and {device_of(strays[0])}"
+    message = f"Expected all tensors to be on the same device, but found at least two devices, {found}!"
     return Placement(device, strays, error=RuntimeError(message))

@@ -28,14 +28,14 @@ def _index(device: Any) -> int:
     return torch.cuda.current_device() if index is None else index
 
 
-class Stream(torch._C.Stream):  # type: ignore[misc]
+class Stream(torch._C.Stream):
     """Subclasses the real one because torch's argument parser asks for that."""
 
     device_type = 1
     device = device_index = stream_id = None  # type: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Stream:
-        return super().__new__(cls, "cpu")  # type: ignore[no-any-return]
+        return super().__new__(cls, "cpu")
 
     def __init__(self, device: Any = None, priority: int = 0, stream_id: int | None = None) -> None:
         self.device_index = _index(device)
@@ -43,14 +43,14 @@ class Stream(torch._C.Stream):  # type: ignore[misc]
         self.priority = priority
         self.stream_id = self.cuda_stream = next(_ids) if stream_id is None else stream_id
 
-    def record_event(self, event: Event | None = None) -> Event:
+    def record_event(self, event: Event | None = None) -> Event:  # type: ignore[override]
         event = event or Event()
         event.record(self)
         return event
 
-    def wait_event(self, event: Event) -> None: ...
+    def wait_event(self, event: Event) -> None: ...  # type: ignore[override]
 
-    def wait_stream(self, stream: Stream) -> None: ...
+    def wait_stream(self, stream: Stream) -> None: ...  # type: ignore[override]
 
     def synchronize(self) -> None: ...
 

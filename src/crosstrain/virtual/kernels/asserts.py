@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from crosstrain.hooks.calls import Call
 from crosstrain.virtual.kernels.recovery import Recovery, instead

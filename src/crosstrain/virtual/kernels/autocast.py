@@ -23,7 +23,7 @@ from crosstrain.virtual.refusals import refuse
 
 _KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
 _OWN_KEY = DispatchKeySet(_KEY)
-_HOST_KEY = DispatchKeySet(DispatchKey.AutocastCPU)  # type: ignore[attr-defined]
+_HOST_KEY = DispatchKeySet(DispatchKey.AutocastCPU)
 _POLICIES = {operator: row["policy"] for operator, row in tables.read("cuda_autocast").items()}
 _UNSAFE = (
     "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast.\n"

@@ -12,7 +12,6 @@ import torch
 from crosstrain.hooks.calls import Call
 from crosstrain.targets import tables
 from crosstrain.virtual.kernels.backward import refuse_in_backward
-from crosstrain.virtual.refusals import refuse
 
 _ROWS = tables.read("cuda_nondeterministic")
 
