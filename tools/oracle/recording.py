@@ -24,7 +24,7 @@ def load(path: Path) -> list[Entry]:
 
 
 def save(path: Path, entries: Iterable[Entry]) -> None:
-    with lzma.open(path, "wt", preset=9) as file:
+    with lzma.open(path, "wt", preset=6) as file:
         file.writelines(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries)
 
 

@@ -25,8 +25,8 @@ from oracle.recording import Entry
 from oracle.trials import Bench
 
 _SPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special", "torch", "torch.nn.functional")
-_SAMPLES_READ = 60
-_CALLS_KEPT = 8
+_SAMPLES_READ = 40
+_CALLS_KEPT = 6
 _MOST_VALUES = 2500
 # Moves are no kernel's business.
 _SKIPPED = frozenset({"to", "cpu", "cuda", "type", "type_as", "tensor", "as_tensor", "backward", "pin_memory"})

@@ -1,0 +1,144 @@
+"""Which operands of a call may be on which devices.
+
+The general rule: they are all on one device, except that a 0-dim tensor that is only read may be on the host.
+`cuda_placement.csv` lists the parameters of each operator that depart from it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.requests import HOST
+from crosstrain.targets import tables
+from crosstrain.virtual.placement import subscripts, wording
+from crosstrain.virtual.placement.model import DeviceOf, Placement, is_accelerator
+from crosstrain.virtual.placement.parameters import Operand, operands_of
+
+__all__ = ["DeviceOf", "Placement", "place"]
+
+_ROWS = tables.read("cuda_placement")
+_NO_HOST_SCALAR = tables.sets(_ROWS, "no_host_scalar")
+_ANYWHERE = tables.sets(_ROWS, "anywhere")
+_ON_THE_HOST = tables.sets(_ROWS, "on_the_host")
+_NONE: frozenset[str] = frozenset()
+# Their first tensor decides where the result is; others are numbers, or are copied in.
+_FOLLOW_THE_FIRST = frozenset({"new", "_has_compatible_shallow_copy_type", "is_same_size", "result_type"})
+
+
+def place(call: Call, operands: list[Tensor], device_of: DeviceOf) -> Placement:
+    """Judge a call with at least one operand on a device. An operand whose device is None is never at fault."""
+    device = device_of(operands[0])
+    if device is not None and call.name not in _ON_THE_HOST and call.args and _is_plain(call.args[0], call.name):
+        for tensor in operands[1:]:
+            if device_of(tensor) != device:
+                break
+        else:
+            return Placement(device)
+    if call.name.startswith(("_foreach_", "_fused_", "_amp_foreach_")) and isinstance(call.args[0], (list, tuple)):
+        return _row_by_row(call, device_of)
+    return _SPECIAL.get(call.name, _by_parameter)(call, device_of)
+
+
+def _is_plain(first: object, name: str) -> bool:
+    """Not so `torch.zeros(n)`, whose one tensor is a size."""
+    return (isinstance(first, Tensor) and first.numel() != 1) or name not in _FACTORIES
+
+
+_FACTORIES = frozenset(
+    """
+    arange bartlett_window blackman_window empty empty_strided eye fft_fftfreq fft_rfftfreq full hamming_window
+    hann_window kaiser_window linspace logspace normal ones rand randint randn randperm range scalar_tensor
+    tril_indices triu_indices zeros
+    """.split()
+)
+
+
+def _by_parameter(call: Call, device_of: DeviceOf) -> Placement:
+    name = call.name if call.name in _ROWS else call.name.removesuffix("_")
+    on_the_host = _ON_THE_HOST.get(name, _NONE)
+    operands = [operand for operand in operands_of(call) if not operand.is_number]
+    unchecked = on_the_host | _ANYWHERE.get(name, _NONE)
+    placement = _together(call, [o for o in operands if o.parameter not in unchecked], name, device_of)
+    misplaced = [o for o in operands if o.parameter in on_the_host and is_accelerator(device_of(o.tensor))]
+    if not misplaced or (name == "numpy" and call.kwargs.get("force")):
+        return placement
+    found = device_of(misplaced[0].tensor) or HOST
+    device = placement.device if len(misplaced) < len(operands) else found
+    return Placement(
+        device, host_only=[o.tensor for o in misplaced], error=wording.host_only(call, misplaced[0], found)
+    )
+
+
+def _together(call: Call, operands: list[Operand], name: str, device_of: DeviceOf) -> Placement:
+    devices = [device_of(operand.tensor) for operand in operands]
+    device = next(filter(is_accelerator, devices), None)
+    if device is None:
+        return Placement(HOST, each_result=[None] if None in devices else None)
+    written = set(map(id, call.written()))
+    no_host_scalar = _NO_HOST_SCALAR.get(name, _NONE)
+
+    def is_host_scalar(operand: Operand, found: torch.device) -> bool:
+        is_allowed = operand.parameter not in no_host_scalar and id(operand.tensor) not in written
+        return is_allowed and found.type == "cpu" and operand.tensor.dim() == 0
+
+    strays = [
+        (operand, found)
+        for operand, found in zip(operands, devices, strict=True)
+        if found is not None and found != device and found.type != "meta" and not is_host_scalar(operand, found)
+    ]
+    if not strays:
+        return Placement(device)
+    error = wording.mismatch(call, *strays[0], device)
+    return Placement(device, [operand.tensor for operand, _ in strays], error=error)
+
+
+def _row_by_row(call: Call, device_of: DeviceOf) -> Placement:
+    """The lists of a foreach call may be spread over several devices, as long as each row is on one."""
+    name = call.name if call.name in _ROWS else call.name.removesuffix("_")
+    unchecked = _ON_THE_HOST.get(name, _NONE) | _ANYWHERE.get(name, _NONE)
+    rows = []
+    for row in range(len(call.args[0])):
+        args = [column[row : row + 1] if isinstance(column, (list, tuple)) else column for column in call.args]
+        single = Call(call.func, tuple(args), call.kwargs)
+        operands = [o for o in operands_of(single) if not o.is_number and o.parameter not in unchecked]
+        rows.append(_together(single, operands, name, device_of))
+    faulty = [row for row in rows if row.strays]
+    if faulty:
+        strays = [stray for row in faulty if row.device == faulty[0].device for stray in row.strays]
+        return Placement(faulty[0].device, strays, error=faulty[0].error)
+    devices = [None if row.each_result else row.device for row in rows]
+    return Placement(next(filter(is_accelerator, devices), None) or HOST, each_result=devices)
+
+
+def _each_on_its_own(call: Call, device_of: DeviceOf) -> Placement:
+    devices = [device_of(tensor) for tensor in call.tensors()]
+    return Placement(devices[0] or HOST, each_result=devices)
+
+
+def _follow_the_first(call: Call, device_of: DeviceOf) -> Placement:
+    device = device_of(call.tensors()[0])
+    return Placement(device or HOST, each_result=[device])
+
+
+def _gradient(call: Call, device_of: DeviceOf) -> Placement:
+    home, found = device_of(call.args[0]), device_of(call.args[1]) if isinstance(call.args[1], Tensor) else None
+    if home is None or found is None or home == found:
+        return Placement(home or found or HOST)
+    error = RuntimeError(
+        f"attempting to assign a gradient with device type '{found.type}' to a tensor with device type '{home.type}'. "
+        "Please ensure that the gradient and the tensor are on the same device"
+    )
+    return Placement(home, [call.args[1]], error=error)
+
+
+_SPECIAL: dict[str, Callable[[Call, DeviceOf], Placement]] = {
+    **dict.fromkeys(("__getitem__", "index", "_unsafe_index"), subscripts.read),
+    **dict.fromkeys(("__setitem__", "index_put", "index_put_", "_index_put_impl_"), subscripts.write),
+    **dict.fromkeys(("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"), _each_on_its_own),
+    **dict.fromkeys(_FOLLOW_THE_FIRST, _follow_the_first),
+    "grad=": _gradient,
+}
