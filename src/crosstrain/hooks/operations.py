@@ -14,6 +14,7 @@ import torch
 from torch._C import _len_torch_function_stack, _pop_torch_function_stack, _push_on_torch_function_stack
 from torch.overrides import TorchFunctionMode
 
+from crosstrain.hooks import named_calls
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
@@ -52,15 +53,20 @@ class _Interceptor(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling() or self.execute is None:
             return func(*args, **(kwargs or {}))
         call = Call(func, args, kwargs or {})
-        if type(func) is types.FunctionType and (body := self._body(call, kinds)):
+        if call.name in named_calls.wanted:
+            return named_calls.announce(call, functools.partial(self._make, self.execute, kinds))
+        return self._make(self.execute, kinds, call)
+
+    def _make(self, execute: Execute, kinds: tuple[type, ...], call: Call) -> Any:
+        if type(call.func) is types.FunctionType and (body := self._body(call, kinds)):
             outer, _thread.expanding = _thread.expanding, _identity(call)
             _push_on_torch_function_stack(self)
             try:
-                return body(*args, **call.kwargs)
+                return body(*call.args, **call.kwargs)
             finally:
                 _pop_torch_function_stack()
                 _thread.expanding = outer
-        return attempt(call, self.execute)
+        return attempt(call, execute)
 
     def _body(self, call: Call, kinds: tuple[type, ...]) -> Callable[..., Any] | None:
         """torch's Python functions are run with the mode on, so that rules need to know native operations only."""

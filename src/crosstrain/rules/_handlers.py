@@ -12,6 +12,7 @@ from crosstrain.findings.model import Location
 from crosstrain.findings.sites import is_own_file, is_user_file, stack
 
 _EXITS = {"exit", "_exit", "quit", "abort"}
+_RESULTS = (ast.Assign, ast.AugAssign, ast.Return, ast.Import, ast.ImportFrom)
 _EXPECTING_CONTEXTS = {"suppress", "raises", "assertRaises", "assertRaisesRegex"}
 
 
@@ -53,7 +54,7 @@ def _falls_back(block: ast.Try, handler: ast.ExceptHandler, is_specific: bool, i
         return False
     if any(isinstance(node, (ast.Continue, ast.Break)) for node in ast.walk(handler)):
         return False
-    has_other_result = any(isinstance(node, (ast.Assign, ast.AugAssign, ast.Return)) for node in ast.walk(handler))
+    has_other_result = any(isinstance(node, _RESULTS) for node in ast.walk(handler))
     if is_near:
         return has_other_result or len(block.body) <= 2
     return has_other_result and (is_specific or len(block.body) == 1)

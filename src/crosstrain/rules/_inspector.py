@@ -47,6 +47,8 @@ class Fault:
     severity: Severity = "error"
     is_opt_in: bool = False
     """The remedy changes what is learned, so `run` needs `--repair` for it."""
+    is_fatal: bool = False
+    """Not even a rehearsal gets past it, so the error is raised."""
 
 
 class Inspector:
@@ -120,7 +122,9 @@ class Inspector:
 
     def _handle(self, rule: str, fault: Fault, failure: Failure) -> Callable[[], Any] | None:
         way_past: Callable[[], Any] | None
-        if self.is_rehearsal:
+        if fault.is_fatal:
+            way_past = None
+        elif self.is_rehearsal:
             way_past = fault.bypass or fault.remedy or forgiving()(failure.call.run)
         else:
             way_past = fault.remedy if self._may_repair(rule, fault.is_opt_in) else None

@@ -1,0 +1,60 @@
+import sys
+
+import pytest
+import torch
+
+import crosstrain
+
+
+def test_a_fault_raises_what_the_hardware_raises():
+    with crosstrain.simulate("cuda"), pytest.raises(RuntimeError, match="Expected all tensors to be on the same"):
+        torch.ones(2, device="cuda") + torch.ones(2)
+
+
+def test_values_are_real():
+    with crosstrain.simulate("cuda", devices=2):
+        result = (torch.arange(3.0, device="cuda:1") * 2).sum()
+        assert (result.item(), str(result.device), torch.cuda.device_count()) == (6, "cuda:1", 2)
+
+
+def test_a_tensor_from_before_the_block_is_on_the_host():
+    earlier = torch.ones(2)
+    with crosstrain.simulate("cuda"), pytest.raises(RuntimeError, match="same device"):
+        earlier + torch.ones(2).cuda()
+
+
+def test_blocks_nest():
+    with crosstrain.simulate("cuda"):
+        with crosstrain.simulate("cuda", devices=3):
+            assert torch.cuda.device_count() == 3
+        assert torch.ones(1).cuda().is_cuda
+        assert torch.cuda.device_count() == 1
+
+
+def torch_names():
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == "torch"]
+    owners = [*modules, torch.Tensor, torch.nn.Module, torch.autograd.Function, torch.jit.ScriptModule]
+    return {
+        (owner.__name__, name): id(value)
+        for owner in owners
+        for name, value in list(vars(owner).items())
+        if callable(value)
+    }
+
+
+def test_leaving_undoes_every_patch_even_after_an_error():
+    with crosstrain.simulate("cuda"):
+        torch.ones(1).cuda().sum()
+    before, finders = torch_names(), list(sys.meta_path)
+    with pytest.raises(ZeroDivisionError), crosstrain.simulate("cuda"):
+        tensor = torch.ones(2).cuda()
+        assert torch_names() != before
+        raise ZeroDivisionError
+    assert (torch_names(), sys.meta_path) == (before, finders)
+    assert (tensor + torch.ones(2)).numpy().tolist() == [2, 2]
+
+
+@pytest.mark.parametrize(("arguments", "cause"), [(("gpu",), "'gpu'"), (("cuda", 0), "not 0"), (("cuda", 65), "to 64")])
+def test_bad_arguments_are_named(arguments, cause):
+    with pytest.raises(ValueError, match=cause):
+        crosstrain.simulate(*arguments)
