@@ -1,5 +1,7 @@
 """The card that a virtual CUDA device describes itself as. Its behaviour was recorded on Hopper GPUs."""
 
+from crosstrain.targets.description import Target
+
 NAME = "Virtual CUDA device (crosstrain)"
 CAPABILITY = (9, 0)
 MEMORY_BYTES = 80 * 2**30
@@ -7,3 +9,13 @@ MULTIPROCESSORS = 132
 L2_CACHE_BYTES = 50 * 2**20
 CUDA_VERSION = "13.0"
 CUDNN_VERSION = 91900
+
+TARGET = Target(
+    kind="cuda",
+    title="CUDA",
+    software="CUDA",
+    versions={CUDA_VERSION: "eager"},
+    memory_bytes=MEMORY_BYTES,
+    visibility_variable="CUDA_VISIBLE_DEVICES",
+    backend="nccl",
+)

@@ -1,0 +1,89 @@
+"""What crosstrain knows about a kind of device."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+Status = Literal["native", "fallback", "unsupported", "unknown"]
+"""How a target runs an operator. `fallback` is a round trip through the CPU."""
+
+MOST_DEVICES = 64
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str
+    """torch's name for the device type."""
+    title: str
+    """What sentences call it."""
+    software: str
+    versions: Mapping[str, str]
+    """The versions of `software` that are described, the default first, each with its default mode."""
+    modes: tuple[str, ...] = ("eager",)
+    lazy_variable: str | None = None
+    """With 1 or 0 in this variable, a program chooses its mode."""
+    package: str | None = None
+    """The vendor's package, without which torch cannot reach the device."""
+
+    most_devices: int = MOST_DEVICES
+    memory_bytes: int = 0
+    visibility_variable: str | None = None
+    backend: str | None = None
+    """The backend of `torch.distributed` that takes its tensors."""
+    is_accelerator: bool = True
+    """Whether `torch.accelerator` knows it."""
+    api: tuple[str, ...] = ()
+    """The names that `torch.<kind>` has. CUDA's module is described by code instead."""
+
+    unlisted: Status = "unknown"
+    """The status of an operator that `<kind>_operators.csv` lacks."""
+    tables_from: str = ""
+    """The source of that table."""
+    fallback_variable: str | None = None
+    """Set to 1 before torch is imported, this sends unsupported operators to the CPU."""
+    refused_dtypes: tuple[str, ...] = ()
+    dtype_error: tuple[type[Exception], str] = (RuntimeError, "{dtype} is not supported on this device")
+    float64_caveat: str | None = None
+    """What is wrong with float64 on a device that accepts it."""
+    mixes_floats: bool = False
+    """Whether every operator promotes, as `+` does."""
+    host_operands: frozenset[str] = frozenset()
+    """The operators that copy a CPU operand to the device, where CUDA refuses it."""
+    copies_when_lazy: bool = False
+    """Whether all operators do that in lazy mode."""
+    takes_host_generator: bool = False
+    replaces_parameters: bool = False
+    """Whether `Module.to` makes new parameters, in place of changing the old ones."""
+    mark_step: str | None = None
+    """The call that ends a graph in lazy mode."""
+    read_ends_graph: bool = False
+    """Whether reading a value runs all that is pending, or only what the value needs."""
+
+    chosen: Mapping[str, str] = field(default_factory=dict)
+    """The `version` and `mode` that the user asked for, if any."""
+
+    @property
+    def version(self) -> str:
+        return self.chosen.get("version") or next(iter(self.versions))
+
+    @property
+    def mode(self) -> str:
+        if self.lazy_variable and (value := os.environ.get(self.lazy_variable)):
+            return "eager" if value == "0" else "lazy"
+        return self.chosen.get("mode") or self.versions[self.version]
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.mode == "lazy"
+
+    def choose(self, version: str | None = None, mode: str | None = None) -> Target:
+        if version is not None and version not in self.versions:
+            known = " and ".join(self.versions)
+            raise ValueError(f"{self.kind} is described for {self.software} {known}, not {version!r}")
+        if mode is not None and mode not in self.modes:
+            raise ValueError(f"{self.kind} runs in {' or '.join(self.modes)} mode, not {mode!r}")
+        choices = {name: value for name, value in (("version", version), ("mode", mode)) if value}
+        return replace(self, chosen={**self.chosen, **choices})

@@ -1,0 +1,33 @@
+"""Intel Gaudi 2. Read in the source of bridge 1.19 and in the vendor's docs; never run on the hardware."""
+
+from crosstrain.targets.description import Target
+
+_API = """
+    Event Stream current_device current_stream default_stream device device_count get_device_name get_rng_state
+    get_rng_state_all init initial_seed is_available is_bf16_supported is_initialized manual_seed manual_seed_all
+    max_memory_allocated max_memory_reserved mem_get_info memory_allocated memory_reserved reset_peak_memory_stats seed
+    set_device set_rng_state set_rng_state_all set_stream stream synchronize utilization
+"""
+
+TARGET = Target(
+    kind="hpu",
+    title="Gaudi",
+    software="Gaudi software",
+    versions={"1.24": "eager", "1.19": "lazy"},
+    modes=("eager", "lazy"),
+    lazy_variable="PT_HPU_LAZY_MODE",
+    package="habana_frameworks",
+    memory_bytes=96 * 2**30,
+    visibility_variable="HABANA_VISIBLE_MODULES",
+    backend="hccl",
+    api=tuple(_API.split()),
+    unlisted="fallback",
+    tables_from="Gaudi software 1.19",
+    refused_dtypes=("complex32", "complex64", "complex128"),
+    float64_caveat="Gaudi stores and computes float64 as float32",
+    mixes_floats=True,
+    copies_when_lazy=True,
+    takes_host_generator=True,
+    mark_step="htcore.mark_step()",
+    read_ends_graph=True,
+)

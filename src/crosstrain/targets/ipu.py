@@ -1,0 +1,20 @@
+"""Graphcore IPU. Read in the source of PopTorch 3.4; never run on the hardware."""
+
+from crosstrain.targets.description import Target
+
+TARGET = Target(
+    kind="ipu",
+    title="PopTorch",
+    software="PopTorch",
+    versions={"3.4": "traced"},
+    modes=("traced",),
+    package="poptorch",
+    memory_bytes=900 * 2**20,
+    is_accelerator=False,
+    unlisted="unsupported",
+    tables_from="PopTorch 3.4",
+    refused_dtypes=("bfloat16", "complex32", "complex64", "complex128"),
+    float64_caveat="PopTorch narrows float64 to float32",
+    mixes_floats=True,
+    takes_host_generator=True,
+)

@@ -1,0 +1,27 @@
+"""An Apple GPU. Read in the source of torch 2.13; never run on a Mac."""
+
+from crosstrain.targets.description import Target
+
+_API = """
+    Event current_allocated_memory device_count driver_allocated_memory empty_cache get_rng_state is_available
+    manual_seed recommended_max_memory seed set_per_process_memory_fraction set_rng_state synchronize
+"""
+
+TARGET = Target(
+    kind="mps",
+    title="MPS",
+    software="torch",
+    versions={"2.13": "eager"},
+    most_devices=1,
+    memory_bytes=16 * 2**30,
+    api=tuple(_API.split()),
+    unlisted="native",
+    tables_from="torch 2.13",
+    fallback_variable="PYTORCH_ENABLE_MPS_FALLBACK",
+    refused_dtypes=("float64", "complex128"),
+    dtype_error=(
+        TypeError,
+        "Cannot convert a MPS Tensor to {dtype} dtype as the MPS framework doesn't support {dtype}. "
+        "Please use float32 instead.",
+    ),
+)
