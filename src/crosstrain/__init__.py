@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import importlib
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
 
 from crosstrain.targets import MOST_DEVICES
 
-__all__ = ["simulate"]
+__all__ = ["enable", "simulate"]
 
 
 def simulate(target: str = "cuda", devices: int = 1) -> AbstractContextManager[None]:
@@ -24,6 +25,25 @@ def simulate(target: str = "cuda", devices: int = 1) -> AbstractContextManager[N
     from crosstrain.virtual import machine
 
     return machine.simulate(devices)
+
+
+def enable(
+    target: str | None = None, *, virtual: bool = False, devices: int | None = None, repair: Iterable[str] = ()
+) -> None:
+    """Switch on what `crosstrain run` does, in a notebook or any Python that is already running.
+
+    The arguments are `run`'s flags. Calling it again replaces them.
+    """
+    from crosstrain.notebook import repairs
+
+    repairs.enable(target, virtual, devices, repair)
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext crosstrain` calls this."""
+    from crosstrain.notebook import magics
+
+    magics.register(shell)
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from crosstrain import rules
+from crosstrain.findings import notebooks
 from crosstrain.targets import MOST_DEVICES, TARGETS
 
 
@@ -66,7 +67,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
 def _program_command(
     add_parser: Callable[..., argparse.ArgumentParser], name: str, summary: str
 ) -> argparse.ArgumentParser:
-    usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS...]"
+    usage = "%(prog)s [options] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS...]"
     parser = add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="everything after it belongs to it")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with `python -m`")
@@ -80,14 +81,18 @@ def program_command(options: argparse.Namespace) -> list[str]:
         return [sys.executable, "-m", *options.module, *options.script]
     words = options.script[1:] if options.script[:1] == ["--"] else options.script
     if not words:
-        raise UsageError("name a script, or a module with -m")
+        raise UsageError("name a script, a notebook, or a module with -m")
     script = words[0]
     if not os.path.exists(script):
         raise UsageError(f"can't open file {script!r}: no such file or directory")
     if not os.access(script, os.R_OK):
         raise UsageError(f"can't open file {script!r}: permission denied")
-    if script.lower().endswith(".ipynb"):
-        raise UsageError(f"{script!r} is a notebook; convert it with `jupyter nbconvert --to script`")
+    if notebooks.is_notebook(script):
+        try:
+            notebooks.read(script)
+        except notebooks.BadNotebook as error:
+            raise UsageError(str(error)) from None
+        return [sys.executable, "-m", "crosstrain.notebook", *words]
     return [sys.executable, *(["--"] if script.startswith("-") else []), *words]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from typing import Any
 
 from crosstrain.cli import exit_codes
 from crosstrain.cli.arguments import UsageError, program_command
@@ -20,18 +21,9 @@ def main(options: argparse.Namespace) -> int:
     command = program_command(options)
     if options.output:
         _require_writable(options.output, command)
-    settings = Settings(
-        rehearsal=True,
-        target=options.target,
-        virtual=True,
-        devices=options.devices,
-        scratch="",
-        steps=options.steps,
-        scan_all=options.scan_all,
-    )
     keep_stdout_free = options.format != "text" and not options.output
-    entries, ending = rehearse(command, settings, options.timeout, keep_stdout_free)
-    report = reports.build(entries, ending, options.target, options.ignore, options.strict)
+    entries, ending = rehearse(command, settings_for(options), options.timeout, keep_stdout_free)
+    report = report_for(options, entries, ending)
 
     if options.output:
         with open(options.output, "w", encoding="utf-8", errors="backslashreplace") as file:
@@ -43,6 +35,22 @@ def main(options: argparse.Namespace) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         sys.stdout.write("\n" + text.render(report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
     return exit_codes.OWN_BUG if report.own_bug else _EXIT_CODES[report.verdict]
+
+
+def settings_for(options: argparse.Namespace) -> Settings:
+    return Settings(
+        rehearsal=True,
+        target=options.target,
+        virtual=True,
+        devices=options.devices,
+        scratch="",
+        steps=options.steps,
+        scan_all=options.scan_all,
+    )
+
+
+def report_for(options: argparse.Namespace, entries: list[tuple[str, Any]], ending: reports.Ending) -> reports.Report:
+    return reports.build(entries, ending, options.target, options.ignore, options.strict)
 
 
 def _require_writable(path: str, command: list[str]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from crosstrain.findings import notebooks
 from crosstrain.findings.model import Finding, Note
 
 SCHEMA = 1
@@ -41,7 +42,11 @@ class Report:
 
     def to_json(self) -> str:
         def shorten(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: short_path(value) if key == "file" else value for key, value in fields}
+            named = dict(fields)
+            if "file" in named:
+                file, cell = notebooks.split(named["file"])
+                named |= {"file": short_path(file), **({"cell": cell} if cell else {})}
+            return named
 
         fields = {"schema": SCHEMA, **asdict(self, dict_factory=shorten), "peak_memory": []}
         del fields["own_bug"]

@@ -16,6 +16,7 @@ from crosstrain.findings.model import Location
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
+_TYPED_AT_A_PROMPT = ("<ipython-input", "<python-input", "<stdin>")
 
 
 class Site(NamedTuple):
@@ -31,7 +32,8 @@ class Site(NamedTuple):
 
     @property
     def location(self) -> Location:
-        file = os.path.abspath(self.code.co_filename)
+        file = self.code.co_filename
+        file = file if file.startswith(_TYPED_AT_A_PROMPT) else os.path.abspath(file)
         if sys.version_info < (3, 11):
             return Location(file, self.line)
         line, end_line, start, end = next(itertools.islice(self.code.co_positions(), self.offset // 2, None))
@@ -50,7 +52,9 @@ def is_own_file(file: str) -> bool:
 @functools.cache
 def is_user_file(file: str) -> bool:
     """Whether code from this file is the user's, as opposed to Python's, an installed library's or crosstrain's."""
-    if file.startswith("<") or is_own_file(file) or file.startswith(_STANDARD_LIBRARY):
+    if file.startswith("<"):
+        return file.startswith(_TYPED_AT_A_PROMPT)
+    if is_own_file(file) or file.startswith(_STANDARD_LIBRARY):
         return False
     return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
 

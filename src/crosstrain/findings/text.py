@@ -18,19 +18,24 @@ def render(report: Report, colour: bool = False) -> str:
     blocks = ["\n".join(_finding(finding, finding.severity)) for finding in report.findings]
     if report.traceback:
         blocks.append(report.traceback.rstrip())
-    lists = {
-        "scanned": report.scanned,
-        "cut": report.cuts,
-        "not reached": report.unreached,
-        "not simulated": report.not_simulated,
-    }
-    blocks.append("\n".join([*(line for item in lists.items() for line in _listed(*item)), *_summary(report)]))
+    blocks.append("\n".join(closing_lines(report)))
     text = _plain("\n\n".join(blocks)) + "\n"
     if colour:
         text = re.sub(
             rf"(?m)^({'|'.join(_STYLES)})(\[[\w-]+\])?(?=:)", lambda m: f"\x1b[{_STYLES[m[1]]}m{m[0]}\x1b[0m", text
         )
     return text
+
+
+def closing_lines(report: Report) -> list[str]:
+    """What follows the findings. The last line is the verdict."""
+    lists = {
+        "scanned": report.scanned,
+        "cut": report.cuts,
+        "not reached": report.unreached,
+        "not simulated": report.not_simulated,
+    }
+    return [*(line for item in lists.items() for line in _listed(*item)), *_summary(report)]
 
 
 def announcement(finding: Finding, repaired: bool) -> str:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from types import TracebackType
 
 from crosstrain.findings.sites import is_own_file
@@ -19,7 +21,7 @@ def clean(error: BaseException, seen: set[int] | None = None) -> None:
         if code.co_name == "handle_torch_function" and following and is_own_file(following.tb_frame.f_code.co_filename):
             # The function that asked for the mode is entered a second time below it.
             del kept[-1:]
-        elif not is_own_file(code.co_filename):
+        elif not is_own_file(code.co_filename) and (kept or not _starts_the_program(code.co_filename)):
             kept.append(entry)
     cleaned = None
     for entry in reversed(kept):
@@ -37,6 +39,11 @@ def is_own_bug(error: BaseException) -> bool:
         return False
     code = entries[-1].tb_frame.f_code
     return is_own_file(code.co_filename) and not isinstance(error, IndexError) and code.co_name not in ("run", "refuse")
+
+
+def _starts_the_program(file: str) -> bool:
+    """For a notebook, these stand where a script has Python itself."""
+    return sys.argv[0].lower().endswith(".ipynb") and ("IPython" in file.split(os.sep) or "runpy" in file)
 
 
 def _entries(error: BaseException) -> list[TracebackType]:

@@ -20,6 +20,11 @@ def listen(kind: type[Event], listener: Callable[[Event], object]) -> Callable[[
     return stop
 
 
+def forget_listeners() -> None:
+    for kind in _listeners:
+        _listeners[kind] = ()
+
+
 def emit(event: object) -> None:
     for listener in _listeners.get(type(event), ()):
         listener(event)

@@ -17,8 +17,21 @@ from crosstrain.hooks.patching import Patches
 Rewrite = Callable[[ast.Module, str], ast.Module]
 """Given a file's tree and its path, returns the tree to run."""
 
+_rewrites: list[Rewrite] = []
+
+
+def rewritten(tree: ast.Module, file: str) -> ast.Module:
+    for rewrite in _rewrites:
+        tree = rewrite(tree, file)
+    return tree
+
 
 def install(patches: Patches, rewrite: Rewrite) -> None:
+    _rewrites.append(rewrite)
+    patches.on_undo(lambda: _rewrites.remove(rewrite))
+    if len(_rewrites) > 1:
+        return
+
     def load(file: str) -> CodeType | None:
         """None leaves the file to Python, which then reports whatever is wrong with it in its own way."""
         if file.endswith(".pyc") or not is_user_file(file) or not os.path.isfile(file):
@@ -26,7 +39,7 @@ def install(patches: Patches, rewrite: Rewrite) -> None:
         try:
             with open(file, "rb") as source:
                 tree = ast.parse(source.read(), file)
-            return compile(rewrite(tree, file), file, "exec", dont_inherit=True)
+            return compile(rewritten(tree, file), file, "exec", dont_inherit=True)
         except (OSError, SyntaxError, ValueError, RecursionError):
             return None
 

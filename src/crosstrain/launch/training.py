@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from crosstrain.hooks import events
@@ -18,7 +19,8 @@ if TYPE_CHECKING:
 
 
 class Training:
-    def __init__(self, patches: Patches, settings: Settings) -> None:
+    def __init__(self, patches: Patches, settings: Settings, say: Callable[[str], None] | None = None) -> None:
+        self._say = say or _say
         self._patches = patches
         self._settings = settings
 
@@ -35,7 +37,7 @@ class Training:
         lightning.install(self._patches)
         device = self._install_device()
         if self._settings.is_first_process:
-            _say(f"crosstrain: running on {device}")
+            self._say(f"crosstrain: running on {device}")
         inspector = Inspector(rehearsal=False, may_repair=self._may_repair, publish=self._announce, own_bug=_admit_bug)
 
         def explain(event: Uncaught) -> None:
@@ -77,7 +79,7 @@ class Training:
         os.write(descriptor, key)
         fcntl.lockf(descriptor, fcntl.LOCK_UN)
         if is_new:
-            _say(text.announcement(finding, repaired))
+            self._say(text.announcement(finding, repaired))
 
 
 def _say(message: str) -> None:

@@ -6,6 +6,7 @@ go through a path overlay, and Landlock, if there is one, refuses the writes tha
 
 from __future__ import annotations
 
+import json
 import os
 import sys
 from contextlib import suppress
@@ -23,10 +24,11 @@ if TYPE_CHECKING:
     from crosstrain.hooks.patching import Patches
     from crosstrain.launch.settings import Settings
 
-__all__ = ["blocked_write", "confined", "install", "remove_scratch"]
+__all__ = ["blocked_write", "confine_this_process", "confined", "install", "remove_scratch"]
 
 _CHOICE_VARIABLE = "CROSSTRAIN_OVERLAY"
 _CACHES_VARIABLE = "CROSSTRAIN_OVERLAY_CACHES"
+_PLAN_VARIABLE = "CROSSTRAIN_OVERLAY_PLAN"
 _MOST_ARGUMENTS = 100
 
 _paths: Overlay | None = None
@@ -49,7 +51,16 @@ def confined(command: list[str], settings: Settings, environment: dict[str, str]
         return command, environment
     plan = (f"{scratch}/layers", [*caches, scratch], [*own, *named], environment.get(_CHOICE_VARIABLE) != "paths")
     code = f"import sys; sys.path.append({__path__[0]!a}); from entry.main import main; main{plan!a}"
-    return [sys.executable, "-I", "-S", "-c", code, *command], environment
+    return [sys.executable, "-I", "-S", "-c", code, *command], {**environment, _PLAN_VARIABLE: json.dumps(plan)}
+
+
+def confine_this_process() -> None:
+    """For a fork that has the environment of `confined`, and did not start through its command."""
+    if _PLAN_VARIABLE in os.environ:
+        from crosstrain.launch.overlay.entry.main import confine
+
+        if tier := confine(*json.loads(os.environ[_PLAN_VARIABLE])):
+            os.environ[TIER_VARIABLE] = tier
 
 
 def install(patches: Patches, settings: Settings, journal: Journal) -> None:

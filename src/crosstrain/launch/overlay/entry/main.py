@@ -7,14 +7,18 @@ import sys
 from . import TIER_VARIABLE, landlock, namespace
 
 
+def confine(layers: str, passing: list[str], used: list[str], try_mounts: bool) -> str | None:
+    if try_mounts and namespace.enter(layers, passing, used):
+        return "mounts"
+    return "landlock" if landlock.restrict(passing) else None
+
+
 def main(layers: str, passing: list[str], used: list[str], try_mounts: bool) -> None:
     # Python may have added LC_CTYPE to `os.environ`.
     with open("/proc/self/environ", "rb") as file:
         environment = dict(entry.split(b"=", 1) for entry in file.read().split(b"\0") if b"=" in entry)
-    if try_mounts and namespace.enter(layers, passing, used):
-        environment[TIER_VARIABLE.encode()] = b"mounts"
-    elif landlock.restrict(passing):
-        environment[TIER_VARIABLE.encode()] = b"landlock"
+    if tier := confine(layers, passing, used, try_mounts):
+        environment[TIER_VARIABLE.encode()] = tier.encode()
     # Python ignores these two, and the program would inherit that.
     for number in _signal.SIGPIPE, _signal.SIGXFSZ:
         _signal.signal(number, _signal.SIG_DFL)

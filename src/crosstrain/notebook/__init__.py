@@ -1,0 +1,1 @@
+"""Notebooks: running one from the command line, and crosstrain inside a kernel."""
