@@ -1,0 +1,53 @@
+"""How this package tells the rules about a fault, and learns whether to repair it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NoReturn
+
+from crosstrain.findings.model import Location, Note, Severity
+from crosstrain.findings.sites import locate, user_site
+from crosstrain.hooks.events import emit
+
+WayPast = Literal["repair", "rehearse", "none"]
+"""`rehearse` is good enough to look for further faults, but not to train."""
+
+
+@dataclass
+class Incident:
+    rule: str
+    message: str
+    help: str
+    location: Location | None = None
+    """By default, the user's innermost line."""
+    notes: Sequence[Note | None] = ()
+    subject: str = ""
+    severity: Severity = "error"
+    way_past: WayPast = "repair"
+    error: Exception | None = None
+    """What plain Python would raise here. A program that is ready to catch it is left alone."""
+    outcome: Literal["leave", "go on", "halt"] = "leave"
+    """Set by the rule."""
+
+
+class Halt(RuntimeError):
+    """Ends a program at a fault that cannot be repaired."""
+
+    def __init__(self, message: str, incident: Incident | None = None) -> None:
+        super().__init__(message)
+        self.incident = incident
+
+
+def get_past(incident: Incident) -> bool:
+    """Report the incident. True means apply the remedy; false means let the library do as it would."""
+    emit(incident)
+    if incident.outcome == "halt":
+        incident.location = incident.location or locate(user_site())
+        raise Halt(f"{incident.message}: {incident.help}", incident)
+    return incident.outcome == "go on"
+
+
+def refuse(error: Exception) -> NoReturn:
+    """Raise what the library would. Tracebacks know this function's name, and so do not blame crosstrain."""
+    raise error

@@ -1,0 +1,115 @@
+"""`add_argparse_args` and its kin, for the Trainer and for data modules."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from crosstrain.hooks.patching import Patches
+from crosstrain.lightning import places
+from crosstrain.lightning.incidents import refuse
+from crosstrain.lightning.legacy.changes import of_kind
+from crosstrain.lightning.legacy.era import removed
+from crosstrain.lightning.packages import find, package_of
+
+# What the flags of Lightning 1.x defaulted to. The other removed ones defaulted to None.
+_OLD_DEFAULTS = {
+    **dict.fromkeys(("accelerator", "strategy", "devices")),
+    **dict.fromkeys(("logger", "replace_sampler_ddp", "enable_checkpointing", "enable_progress_bar"), True),
+    **dict.fromkeys(("auto_select_gpus", "auto_lr_find", "auto_scale_batch_size", "move_metrics_to_cpu"), False),
+    **dict.fromkeys(("reload_dataloaders_every_epoch", "stochastic_weight_avg"), False),
+    "enable_model_summary": True,
+    "log_every_n_steps": 50,
+    "multiple_trainloader_mode": "max_size_cycle",
+    "num_processes": 1,
+    "num_sanity_val_steps": 2,
+    "precision": 32,
+    "process_position": 0,
+    "track_grad_norm": -1,
+    "weights_summary": "top",
+}
+_NEVER_FLAGS = {"callbacks", "barebones", "use_distributed_sampler", "enable_autolog_hparams", "model_registry", "hpus"}
+_PATHS = {"default_root_dir", "weights_save_path", "resume_from_checkpoint"}
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False, "none": None}
+
+
+def install(patches: Patches, package: str) -> None:
+    for owner in (".:Trainer", ".:LightningDataModule"):
+        for function in (add_argparse_args, from_argparse_args, parse_argparser):
+            patches.set(find(owner, package), function.__name__, _RemovedClassMethod(function))
+
+
+class _RemovedClassMethod:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        name = self._function.__name__
+        error = AttributeError(f"type object {owner.__name__!r} has no attribute {name!r}")
+        if not (places.wants_attribute() and removed(name, f"{owner.__name__}.{name}", error=error)):
+            refuse(error)
+        return functools.partial(self._function, owner)
+
+
+def _is_trainer(kind: type) -> bool:
+    return bool(package := package_of(kind)) and issubclass(kind, find(".:Trainer", package))
+
+
+def _parameters(kind: type) -> dict[str, inspect.Parameter]:
+    found = inspect.signature(kind).parameters
+    return {name: item for name, item in found.items() if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)}
+
+
+def _trainer_defaults(kind: type) -> dict[str, Any]:
+    current = {**_parameters(find(".:Trainer", package_of(kind))), **_parameters(kind)}
+    old = dict.fromkeys(change.parameters[0] for change in of_kind("argument"))
+    return {**{name: item.default for name, item in current.items()}, **old, **_OLD_DEFAULTS}
+
+
+def _literal(text: str) -> Any:
+    for parse in (int, float):
+        try:
+            return parse(text)
+        except ValueError:
+            continue
+    return _WORDS.get(text.lower(), text)
+
+
+def add_argparse_args(kind: type, parent_parser: Any, use_argument_group: bool = True) -> Any:
+    flags: dict[str, tuple[Any, Any]] = {}
+    if _is_trainer(kind):
+        for name, default in _trainer_defaults(kind).items():
+            if name not in _NEVER_FLAGS:
+                flags[name] = (str if name in _PATHS else _literal, default)
+    else:
+        for name, item in _parameters(kind).items():
+            written = item.annotation.__name__ if item.annotation in (str, int, float, bool) else str(item.annotation)
+            if kinds := [word for word in ("str", "int", "float", "bool") if word in written]:
+                parse = {"str": str, "float": float}.get(kinds[0], _literal) if len(kinds) == 1 else _literal
+                flags[name] = (parse, None if item.default is item.empty else item.default)
+    # These are the flags of every 1.x release together, so the program may declare some of them itself.
+    parent_parser.conflict_handler = "resolve"
+    group = parent_parser.add_argument_group(kind.__name__)
+    for name, (parse, default) in flags.items():
+        if f"--{name}" not in parent_parser._option_string_actions:
+            bare = {"nargs": "?", "const": True} if parse is _literal else {}
+            group.add_argument(f"--{name}", type=parse, default=default, **bare)
+    return parent_parser
+
+
+def parse_argparser(kind: type, arg_parser: Any) -> Any:
+    return arg_parser.parse_args() if isinstance(arg_parser, argparse.ArgumentParser) else arg_parser
+
+
+def from_argparse_args(kind: type, args: Any, **kwargs: Any) -> Any:
+    given = vars(parse_argparser(kind, args))
+    if _is_trainer(kind):
+        # A flag that was left at its default says nothing about the program.
+        defaults = _trainer_defaults(kind)
+        chosen = {name: given[name] for name in defaults if name in given and repr(given[name]) != repr(defaults[name])}
+    else:
+        chosen = {name: given[name] for name in _parameters(kind) if name in given}
+    return kind(**{**chosen, **kwargs})
