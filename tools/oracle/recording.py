@@ -15,7 +15,7 @@ from torch import Tensor
 
 Entry = dict[str, Any]
 
-COMMITTED = Path(__file__).parents[2] / "tests/operators/recording.jsonl.xz"
+COMMITTED = sorted(Path(__file__).parents[2].glob("tests/operators/*.jsonl.xz"))
 
 
 def load(path: Path) -> list[Entry]:

@@ -75,7 +75,7 @@ class Bench:
             return "ok", ""
         return f"{result.device.type} {recording.dtype_name(result.dtype)}", ""
 
-    def call(self, trial: str, on_host: bool) -> Any:
+    def arguments(self, trial: str, on_host: bool) -> tuple[list[Any], dict[Any, Any]]:
         kind, *values = trial.split(":")
         backward = "backward" in trial
         count = len(recording.tensors(self._entry))
@@ -84,11 +84,15 @@ class Bench:
         given = {key: recording.decode(v, lambda _: next(made)) for key, v in recording.arguments(self._entry).items()}
         if kind == "overflow":
             given[int(values[0]) if values[0].isdigit() else values[0]] = 1e9
-        args = [given.pop(position) for position in range(len(self._entry["args"]))]
+        return [given.pop(position) for position in range(len(self._entry["args"]))], given
+
+    def call(self, trial: str, on_host: bool) -> Any:
+        kind, *values = trial.split(":")
+        args, given = self.arguments(trial, on_host)
         torch.use_deterministic_algorithms(kind == "deterministic")
         with _autocast(kind, values):
             result = probes.first(recording.resolve(self._entry["call"])(*args, **given))
-        if backward:
+        if "backward" in trial:
             result.sum().backward()
         return result
 

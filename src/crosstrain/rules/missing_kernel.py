@@ -19,7 +19,10 @@ from crosstrain.remedies import casting, moving
 from crosstrain.rules import _words
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
 
-_NO_KERNEL = re.compile(r"not implemented for '|cuFFT|Unsupported dtype|from the 'CUDA' backend")
+_NO_KERNEL = re.compile(
+    r"not implemented for '|cuFFT|Unsupported dtype|from the 'CUDA' backend|unable to find an engine|getCudnnDataType"
+    r"|Low precision dtypes not supported|Tensor is not supported|No available kernel"
+)
 _NARROW = (*casting.HALF_DTYPES, torch.complex32)
 
 

@@ -8,21 +8,32 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from crosstrain.hooks.calls import Call
 from crosstrain.targets import tables
 from crosstrain.virtual.kernels.backward import refuse_in_backward
+from crosstrain.virtual.refusals import refuse
 
 _ROWS = tables.read("cuda_nondeterministic")
+_NO_REDUCTION = 0
+_MAX_MODE = 2
 
 
 def run(call: Call, compute: Callable[[Call], Any]) -> Any:
-    row = _ROWS.get(call.name)
-    if row is None:
-        return compute(call)
+    name = call.name.removesuffix("_")
+    row = _ROWS.get(name)
+    if row is not None and name in _ONLY_IF and not _ONLY_IF[name](call):
+        row = None
+    if row and row["forward"] and (error := _objection(row["forward"])):
+        refuse(error)
+    if name in _SCATTERS and _scatters_into_a_scalar(call):
+        refuse(_too_many_indices())
     result = compute(call)
-    if row["backward"] and result.shape[-2:] != (1, 1):
+    if row and row["backward"]:
         refuse_in_backward(call, result, functools.partial(_objection, row["backward"]))
+    if name in _GRADIENT_SCATTERS and _gathers_from_a_scalar(call, result):
+        refuse_in_backward(call, result, _too_many_indices)
     return result
 
 
@@ -34,3 +45,57 @@ def _objection(kernel: str) -> Exception | None:
         warnings.warn(f"{message}(True, warn_only=True)'.", stacklevel=1)
         return None
     return RuntimeError(f"{message}(True)'.")
+
+
+def _is_no_plain_mean(call: Call) -> bool:
+    sizes = call.argument(1, "output_size")
+    return any(size != 1 for size in (sizes if isinstance(sizes, (list, tuple)) else [sizes]))
+
+
+def _reduces_a_label_map(call: Call) -> bool:
+    scores, labels = call.argument(0, "input"), call.argument(1, "target")
+    return bool(scores.dim() > 2 and not labels.is_floating_point() and call.argument(3, "reduction") != _NO_REDUCTION)
+
+
+def _is_beyond_cudnn(call: Call) -> bool:
+    """cuDNN's CTC loss is deterministic, and takes concatenated int32 targets."""
+    return not (call.argument(1, "targets").dtype == torch.int32 and torch._C._get_cudnn_enabled())
+
+
+def _reflects_in_one_or_three_dimensions(call: Call) -> bool:
+    return call.argument(2, "mode") == "reflect" and len(call.argument(1, "pad")) in (2, 6)
+
+
+_ONLY_IF: dict[str, Callable[[Call], bool]] = {
+    **dict.fromkeys(("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d"), _is_no_plain_mean),
+    **dict.fromkeys(("cross_entropy_loss", "nll_loss_nd", "nll_loss2d"), _reduces_a_label_map),
+    **dict.fromkeys(("median", "nanmedian"), lambda call: call.argument(1, "dim") is not None),
+    "bincount": lambda call: call.argument(1, "weights") is not None,
+    "ctc_loss": _is_beyond_cudnn,
+    "embedding_bag": lambda call: call.argument(4, "mode") == _MAX_MODE,
+    "histc": lambda call: call.argument(0, "input").is_floating_point(),
+    "pad": _reflects_in_one_or_three_dimensions,
+    "scatter": lambda call: call.kwargs.get("reduce") == "multiply" and isinstance(call.argument(3, "src"), Tensor),
+    "scatter_reduce": lambda call: call.argument(4, "reduce") == "prod",
+}
+
+# CUDA's deterministic way to scatter is `index_put`, which cannot index a 0-dim tensor.
+_SCATTERS = frozenset({"index_add", "index_copy", "scatter", "scatter_add", "scatter_reduce"})
+_GRADIENT_SCATTERS = frozenset(
+    "cummax cummin gather index_select kthvalue max min mode scatter_reduce sort take_along_dim topk".split()
+)
+
+
+def _scatters_into_a_scalar(call: Call) -> bool:
+    is_summed = call.name.removesuffix("_") != "scatter_reduce" or call.argument(4, "reduce") in ("sum", "mean")
+    operands = call.tensors()
+    return is_summed and len(operands) > 2 and operands[0].dim() == 0 and operands[1].numel() > 0
+
+
+def _gathers_from_a_scalar(call: Call, result: Any) -> bool:
+    is_by_index = call.name not in ("max", "min") or isinstance(result, tuple)
+    return is_by_index and call.tensors()[0].dim() == 0
+
+
+def _too_many_indices() -> Exception:
+    return IndexError("too many indices for tensor of dimension 0 (got 1)")

@@ -2,19 +2,42 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from crosstrain.hooks.calls import Call
 from crosstrain.targets import tables
-from crosstrain.virtual.kernels.recovery import Recovery
+from crosstrain.virtual.kernels import wide
+from crosstrain.virtual.kernels.recovery import Recovery, instead
 from crosstrain.virtual.refusals import refuse
 
 _ROWS = tables.read("cuda_dtypes")
-_LACKS = tables.sets(_ROWS, "lacks")
-STRICTER_THAN_THE_CPU = frozenset(_LACKS)
+
+
+def _column(name: str) -> dict[str, frozenset[torch.dtype]]:
+    sets = tables.sets(_ROWS, name).items()
+    return {op + end: frozenset(getattr(torch, word) for word in words) for op, words in sets for end in ("", "_")}
+
+
+_LACKS, _ADDS, _BOTH_LACK = _column("lacks"), _column("adds"), _column("both_lack")
+# These are made of other operators, and reach a matrix product only for some shapes.
+_MAY_MULTIPLY = frozenset(
+    "__matmul__ chain_matmul einsum inner linalg_matmul linalg_matrix_power matrix_power tensordot".split()
+)
+_SCATTER_LACKS = {
+    "prod": (torch.bool, torch.complex64, torch.complex128),
+    "mean": (torch.complex64, torch.complex128),
+    "amax": (torch.bool,),
+    "amin": (torch.bool,),
+}
+STRICTER_THAN_THE_CPU = frozenset({*_LACKS, *_MAY_MULTIPLY, "scatter_reduce", "scatter_reduce_"})
+_NOT_ON_THE_CPU = re.compile(r"not implemented for '|on CPU does not support")
+_DIVISIONS = re.compile(r"_*[ir]?(div|divide|floor_divide|floordiv|fmod|mod|remainder)_*")
 
 
 def missing_kernel(kernel: str, dtype: torch.dtype) -> NotImplementedError:
@@ -23,11 +46,77 @@ def missing_kernel(kernel: str, dtype: torch.dtype) -> NotImplementedError:
 
 
 def check(call: Call) -> Callable[[Call], Any] | None:
-    dtype = call.tensors()[0].dtype
-    if str(dtype)[6:] in _LACKS[call.name]:
-        refuse(missing_kernel(_ROWS[call.name]["kernel"], dtype))
+    """Refuse the call if CUDA lacks its dtype. Give a kernel if that can only be told while it runs."""
+    operands = call.tensors()
+    dtype = operands[0].dtype
+    if call.name in _MAY_MULTIPLY:
+        return _run_watching_products if dtype in _LACKS["mm"] else None
+    if call.name.startswith("scatter_reduce"):
+        if dtype in _SCATTER_LACKS.get(call.argument(4, "reduce"), ()):
+            refuse(missing_kernel("cuda_scatter_gather_base_kernel_func", dtype))
+    elif dtype in _LACKS[call.name] and all(_reaches_a_kernel(tensor) for tensor in operands):
+        refuse(_refusal(call.name.removesuffix("_"), dtype))
     return None
+
+
+def _reaches_a_kernel(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.numel() > 0
+
+
+def _refusal(operator: str, dtype: torch.dtype) -> Exception:
+    if torch.float32 in _LACKS[operator]:
+        return NotImplementedError(f"Could not run 'aten::{operator}' with arguments from the 'CUDA' backend.")
+    if operator.startswith("conv"):
+        if dtype == torch.int64:
+            return RuntimeError("getCudnnDataTypeFromScalarType() not supported for Long")
+        return RuntimeError("GET was unable to find an engine to execute this computation")
+    return missing_kernel(_ROWS[operator]["kernel"] or f"{operator}_cuda", dtype)
+
+
+class _Products(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
+        call = Call(func, args, kwargs or {})
+        if call.name in _LACKS:
+            check(call)
+        return call.run()
+
+
+def _run_watching_products(call: Call) -> Any:
+    with _Products():  # type: ignore[no-untyped-call]
+        return call.run()
 
 
 def recover(call: Call, error: Exception) -> Recovery | None:
-    return None
+    """Compute in another dtype what the CPU has no kernel for, unless CUDA is known to have none either."""
+    operands = call.tensors()
+    if str(error) == "ZeroDivisionError" and _DIVISIONS.fullmatch(call.name):
+        # CUDA does not check an integer divisor. What it gives for zero is undefined.
+        divisor = call.argument(1, "other")
+        return instead(call.with_argument(1, "other", divisor + (divisor == 0)))
+    if not operands or not _NOT_ON_THE_CPU.search(str(error)):
+        return None
+    dtype = next((tensor.dtype for tensor in operands if tensor.dtype in wide.NARROW), operands[0].dtype)
+    if dtype in wide.NARROW:
+        if dtype in _BOTH_LACK.get(call.name, ()) or dtype in _LACKS.get(call.name, ()):
+            return None
+        return lambda compute: wide.run(call, dtype, compute)
+    if dtype not in _ADDS.get(call.name, ()):
+        return None
+    if call.name in _IN_OTHER_TERMS:
+        return lambda _: _IN_OTHER_TERMS[call.name](call)
+    return lambda compute: wide.run(call, dtype, compute)
+
+
+def _without_nans(call: Call) -> Any:
+    values, rest = call.argument(0, "input"), call.args[1:]
+    options = {key: value for key, value in call.kwargs.items() if key != "input"}
+    total = torch.sum(values.masked_fill(values.isnan(), 0), *rest, **options)
+    options.pop("dtype", None)
+    return total if call.name == "nansum" else total / torch.sum(~values.isnan(), *rest, **options)
+
+
+_IN_OTHER_TERMS: dict[str, Callable[[Call], Any]] = {
+    "nansum": _without_nans,
+    "nanmean": _without_nans,
+    "trace": lambda call: call.argument(0, "input").long().trace(),
+}

@@ -92,7 +92,7 @@ def _together(call: Call, operands: list[Operand], name: str, device_of: DeviceO
     ]
     if not strays:
         return Placement(device)
-    error = wording.mismatch(call, *strays[0], device)
+    error = wording.mismatch(call, *strays[0], device, _ROWS[name]["wrapper"] if name in _ROWS else "")
     return Placement(device, [operand.tensor for operand, _ in strays], error=error)
 
 
@@ -124,6 +124,10 @@ def _follow_the_first(call: Call, device_of: DeviceOf) -> Placement:
     return Placement(device or HOST, each_result=[device])
 
 
+def _difference(call: Call, device_of: DeviceOf) -> Placement:
+    return (_by_parameter if call.argument(1, "n", 1) else _follow_the_first)(call, device_of)
+
+
 def _gradient(call: Call, device_of: DeviceOf) -> Placement:
     home, found = device_of(call.args[0]), device_of(call.args[1]) if isinstance(call.args[1], Tensor) else None
     if home is None or found is None or home == found:
@@ -140,5 +144,6 @@ _SPECIAL: dict[str, Callable[[Call, DeviceOf], Placement]] = {
     **dict.fromkeys(("__setitem__", "index_put", "index_put_", "_index_put_impl_"), subscripts.write),
     **dict.fromkeys(("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"), _each_on_its_own),
     **dict.fromkeys(_FOLLOW_THE_FIRST, _follow_the_first),
+    "diff": _difference,
     "grad=": _gradient,
 }
