@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 
 def read(file: str) -> list[str]:
@@ -55,6 +56,7 @@ def _names(stack: contextlib.ExitStack) -> dict[str, Any]:
         "c": random("cpu"),
         "G": functools.partial(torch.tensor, device="cuda"),
         "C": torch.tensor,
+        "checkpoint": checkpoint,
         "step": step,
         "back": lambda result: first(result).sum().backward(),
         "enter": stack.enter_context,

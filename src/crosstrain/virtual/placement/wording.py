@@ -41,7 +41,9 @@ def mismatch(call: Call, stray: Operand, found: torch.device, wanted: torch.devi
         )
     if call.name.startswith("masked_fill") and stray.parameter != "value":
         mask, data = (found, wanted) if stray.parameter == "mask" else (wanted, found)
-        return RuntimeError(f"expected self and mask to be on the same device, but got mask on {mask} and self on {data}")
+        return RuntimeError(
+            f"expected self and mask to be on the same device, but got mask on {mask} and self on {data}"
+        )
     wrapper, names = _CHECKED_INSIDE.get(call.name, (wrapper, {}))
     if not wrapper:
         return two_devices(wanted, found)
