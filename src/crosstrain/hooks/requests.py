@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crosstrain import targets
 from crosstrain.hooks.calls import Call
 
 HOST = torch.device("cpu")
@@ -27,12 +28,16 @@ LEGACY_TYPES = {
     "LongTensor": torch.int64,
     "ShortTensor": torch.int16,
 }
+_LEGACY_HOMES = {"torch": HOST, **{f"torch.{kind}": torch.device(kind) for kind in targets.TARGETS if kind != "cpu"}}
 
 
 def parse_device(given: Any) -> torch.device:
     if isinstance(given, torch.device):
         return given
-    return torch.device("cuda", given) if isinstance(given, int) else torch.device(given)
+    if isinstance(given, int):
+        kind = targets.current().kind
+        return torch.device("cuda" if kind == "cpu" else kind, given)
+    return torch.device(given)
 
 
 def parse_legacy_type(given: Any) -> tuple[torch.device, torch.dtype] | None:
@@ -42,9 +47,9 @@ def parse_legacy_type(given: Any) -> tuple[torch.device, torch.dtype] | None:
     if isinstance(given, type):
         given = f"{given.__module__}.{given.__name__.rpartition('.')[2]}"
     prefix, _, name = given.rpartition(".") if isinstance(given, str) else ("", "", "")
-    if prefix not in ("torch", "torch.cuda") or name not in LEGACY_TYPES:
+    if prefix not in _LEGACY_HOMES or name not in LEGACY_TYPES:
         return None
-    return HOST if prefix == "torch" else torch.device("cuda"), LEGACY_TYPES[name]
+    return _LEGACY_HOMES[prefix], LEGACY_TYPES[name]
 
 
 def as_to(call: Call) -> Call:

@@ -14,7 +14,9 @@ from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.operations import watching
 from crosstrain.hooks.requests import HOST, with_index_spelt_out
-from crosstrain.virtual.labels import UNKNOWN_GPU, UNKNOWN_HOST, Label, attach, label_of, read_label, storage_of
+from crosstrain.targets import TARGETS
+from crosstrain.virtual import labels
+from crosstrain.virtual.labels import UNKNOWN_HOST, Label, attach, label_of, read_label, storage_of
 
 # Calls that neither read values nor make a tensor with storage of its own.
 _METADATA = """
@@ -36,12 +38,17 @@ def device(tensor: Tensor) -> torch.device:
         if tensor.device != HOST:
             return tensor.device
     # What autograd makes has no label, and is almost always on the GPU.
-    return UNKNOWN_GPU if torch._C._current_graph_task_id() >= 0 else UNKNOWN_HOST
+    return labels.UNKNOWN_GPU if torch._C._current_graph_task_id() >= 0 else UNKNOWN_HOST
 
 
 def type_name(call: Call) -> str:
     name: str = call.run()
-    return name.replace("torch.", "torch.cuda.") if device(call.args[0]).type == "cuda" else name
+    kind = device(call.args[0]).type
+    return name if kind in ("cpu", "meta") else name.replace("torch.", f"torch.{kind}.")
+
+
+def _is_on(kind: str) -> Callable[[Call], bool]:
+    return lambda call: device(call.args[0]).type == kind
 
 
 @dataclass(frozen=True)
@@ -111,8 +118,7 @@ def _record_stream(call: Call) -> None:
 ANSWERS: dict[str, Callable[[Call], Any]] = {
     **dict.fromkeys(_METADATA, Call.run),
     "device": _device,
-    "is_cuda": lambda call: device(call.args[0]).type == "cuda",
-    "is_cpu": lambda call: device(call.args[0]).type == "cpu",
+    **{f"is_{kind}": _is_on(kind) for kind in TARGETS},
     "get_device": _index,
     "is_pinned": _is_pinned,
     "record_stream": _record_stream,

@@ -1,4 +1,4 @@
-"""What takes the place of the native half of `torch.cuda` and `torch.accelerator`. Their Python half runs as it is."""
+"""What takes the place of the native half of `torch.cuda`. Its Python half runs as it is."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from crosstrain.hooks.requests import parse_device
 from crosstrain.targets import MOST_DEVICES, cuda
 from crosstrain.virtual import memory, streams
 from crosstrain.virtual.driver import Driver
-from crosstrain.virtual.generators import RandomStreams, generator_class
+from crosstrain.virtual.generators import RandomStreams
 from crosstrain.virtual.refusals import cannot_simulate
 
 StandIns = dict[str, dict[str, Any]]
@@ -23,15 +23,14 @@ StandIns = dict[str, dict[str, Any]]
 
 # Calls that only tune, flush or annotate the real device.
 _WITHOUT_EFFECT = """
-    _cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep _cuda_synchronize
+    _cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep
     _cuda_clearCublasWorkspaces _cuda_record_memory_history _cuda_record_memory_history_legacy _host_emptyCache
-    _cuda_cudaCachingAllocator_set_allocator_settings _accelerator_emptyCache _accelerator_emptyHostCache
-    _accelerator_setAllocatorSettings _accelerator_synchronizeDevice
+    _cuda_cudaCachingAllocator_set_allocator_settings
 """.split()
 _SENSORS = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
 
 
-def _always(value: Any) -> Callable[..., Any]:
+def always(value: Any) -> Callable[..., Any]:
     # A new function each time: torch's compiler refuses to import when two of torch's functions are one object.
     return lambda *args, **kwargs: value
 
@@ -99,34 +98,39 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
         "_lazy_init": _lazy_init,
         "is_initialized": lambda: driver.is_initialised(),
     }
-    seeding = {**shared, "_lazy_call": lambda action, **_: action(), "device_count": lambda: driver.count()}
+    seeding = {
+        **shared,
+        "_lazy_call": lambda action, **_: driver.when_ready(action),
+        "device_count": lambda: driver.count(),
+    }
     nvtx = types.SimpleNamespace(
-        **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), _always(0))
+        **dict.fromkeys(("rangePushA", "rangePop", "rangeStartA", "rangeEnd", "markA"), always(0))
     )
     return {
         "torch._C": {
-            **{name: _always(None) for name in _WITHOUT_EFFECT},
+            **{name: always(None) for name in _WITHOUT_EFFECT},
             "_cuda_getDevice": lambda: driver.current(),
+            "_cuda_synchronize": lambda: driver.synchronize(),
             "_cuda_setDevice": set_device,
             "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
-            "_cuda_getAllocatorBackend": _always("native"),
+            "_cuda_getAllocatorBackend": always("native"),
             "_cuda_memoryStats": lambda index: memory.statistics(index),
             "_cuda_resetPeakMemoryStats": lambda index: memory.reset_peak(index),
             "_cuda_resetAccumulatedMemoryStats": lambda index: memory.reset_totals(index),
         },
         "torch.cuda": {
             **shared,
-            **{name: _always(0) for name in _SENSORS},
+            **{name: always(0) for name in _SENSORS},
             "_is_in_bad_fork": lambda: driver.is_in_bad_fork(),
             "_exchange_device": exchange_device,
-            "_maybe_exchange_device": lambda index: driver.exchange(index),
+            "_maybe_exchange_device": lambda index: driver.restore(index),
             "device_count": seeding["device_count"],
             "default_generators": (random,) * MOST_DEVICES,
             "get_device_properties": get_device_properties,
             "get_arch_list": lambda: ["sm_{}{}".format(*cuda.CAPABILITY)],
             "mem_get_info": memory_info,
             "device_memory_used": lambda device=None: memory.allocated(index_of(device)),
-            "is_current_stream_capturing": _always(False),
+            "is_current_stream_capturing": always(False),
             "Stream": streams.Stream,
             "Event": streams.Event,
             "current_stream": streams.current_stream,
@@ -136,34 +140,14 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
         "torch.cuda.memory": {**shared, "mem_get_info": memory_info},
         "torch.cuda.random": seeding,
         "torch.cuda.nvtx": {"_nvtx": nvtx},
-        "torch.cuda.profiler": {"start": _always(None), "stop": _always(None), "profile": contextlib.nullcontext},
-        "torch": {"Generator": generator_class(driver)},
+        "torch.cuda.profiler": {"start": always(None), "stop": always(None), "profile": contextlib.nullcontext},
     }
 
 
 def presence(driver: Driver) -> StandIns:
-    """The answers that make a program choose CUDA, and no other device of this machine."""
+    """The answers that make a program choose CUDA."""
     graphs = _unavailable("capturing a CUDA graph")
     return {
-        "torch._C": {
-            "_accelerator_getAccelerator": lambda: torch.device("cuda"),
-            "_accelerator_getDeviceIndex": lambda: driver.current(),
-            "_accelerator_setDeviceIndex": lambda index: torch.cuda.set_device(index),
-            "_accelerator_exchangeDevice": lambda index: torch.cuda._exchange_device(index),
-            "_accelerator_maybeExchangeDevice": lambda index: driver.exchange(index),
-            "_accelerator_getStream": lambda index: streams.current_stream(index),
-            "_accelerator_setStream": lambda stream: streams.set_stream(stream),
-            "_accelerator_isAllocatorInitialized": lambda: driver.is_initialised(),
-            "_accelerator_getDeviceStats": lambda index: memory.statistics(index),
-            "_accelerator_getMemoryInfo": lambda index: torch.cuda.mem_get_info(index),
-            "_accelerator_resetPeakStats": lambda index: memory.reset_peak(index),
-            "_accelerator_resetAccumulatedStats": lambda index: memory.reset_totals(index),
-            "_get_accelerator": lambda *_: torch.device("cuda"),
-        },
-        "torch": {
-            "Stream": streams.generic_class(torch.Stream, streams.Stream),
-            "Event": streams.generic_class(torch.Event, streams.Event),
-        },
         "torch.cuda": {
             "is_available": lambda: driver.is_available(),
             "make_graphed_callables": lambda callables, *args, **kwargs: callables,
@@ -171,14 +155,11 @@ def presence(driver: Driver) -> StandIns:
             "CUDAGraph": type("CUDAGraph", (), {"__init__": graphs}),
         },
         "torch.version": {"cuda": torch.version.cuda or cuda.CUDA_VERSION},
-        "torch.backends.cuda": {"is_built": _always(True)},
+        "torch.backends.cuda": {"is_built": always(True)},
         "torch.backends.cudnn": {
-            "is_available": _always(True),
-            "version": _always(cuda.CUDNN_VERSION),
+            "is_available": always(True),
+            "version": always(cuda.CUDNN_VERSION),
             # Keeps an RNN from asking cuDNN to lay out its weights.
-            "is_acceptable": _always(False),
+            "is_acceptable": always(False),
         },
-        "torch.backends.mps": {"is_available": _always(False)},
-        "torch.mps": {"is_available": _always(False)},
-        "torch.xpu": {"is_available": _always(False)},
     }

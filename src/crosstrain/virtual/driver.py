@@ -1,14 +1,15 @@
-"""The state that CUDA's driver would hold: how many devices, which is current, and whether a fork spoilt it."""
+"""The state that a device's driver would hold: how many devices, which is current, and whether a fork spoilt it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
+from crosstrain import targets
 from crosstrain.hooks.requests import HOST
 from crosstrain.virtual.labels import is_unknown
 from crosstrain.virtual.refusals import AcceleratorError, refuse
@@ -19,6 +20,13 @@ FORK_MESSAGE = (
 )
 
 
+def absence(kind: str) -> Exception:
+    """What torch raises for a kind of device that it was built without."""
+    if kind == "cuda":
+        return AssertionError("Torch not compiled with CUDA enabled")
+    return RuntimeError(f"PyTorch is not linked with support for {kind} devices")
+
+
 class _Thread(threading.local):
     index = 0
 
@@ -26,21 +34,27 @@ class _Thread(threading.local):
 class Driver:
     """With `devices=0` it is the host standing in: every device's name means the CPU, and nothing is refused."""
 
-    def __init__(self, devices: int) -> None:
+    def __init__(self, devices: int, kind: str = "cuda") -> None:
         self.installed = devices
+        self.kind = kind
+        self.target = targets.describe(kind)
         self.default_device: torch.device | None = None
         """Set by `torch.set_default_tensor_type`, which holds in all threads."""
         self._thread = _Thread()
         self._initialised_by: int | None = None
         self._probed_by: int | None = None
-        self._inherited_visibility = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._inherited_visibility = self._visible()
         self._count_when_initialised: int | None = None
+
+    def _visible(self) -> str | None:
+        variable = self.target.visibility_variable
+        return os.environ.get(variable) if variable else None
 
     def count(self) -> int:
         if self._count_when_initialised is not None:
             return self._count_when_initialised
         # The program's own choice counts. What the shell set describes this machine, not the target.
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        visible = self._visible()
         if visible is None or visible == self._inherited_visibility:
             return self.installed
         return min(self.installed, sum(1 for name in visible.split(",") if name.strip() and "-1" not in name))
@@ -54,7 +68,7 @@ class Driver:
         return self._initialised_by == os.getpid()
 
     def is_in_bad_fork(self) -> bool:
-        return self.installed > 0 and self._probed_by not in (None, os.getpid())
+        return self.kind == "cuda" and self.installed > 0 and self._probed_by not in (None, os.getpid())
 
     def initialise(self) -> None:
         if self.is_initialised() or not self.installed:
@@ -63,7 +77,7 @@ class Driver:
             refuse(RuntimeError(FORK_MESSAGE))
             return
         if not self.count():
-            refuse(RuntimeError("No CUDA GPUs are available"))
+            refuse(RuntimeError(f"No {self.kind.upper()} GPUs are available"))
             return
         self._initialised_by = self._probed_by = os.getpid()
         self._count_when_initialised = self.count()
@@ -83,10 +97,20 @@ class Driver:
     def current(self) -> int:
         return self._thread.index
 
-    def exchange(self, index: int) -> int:
-        if index < 0:
+    def when_ready(self, action: Callable[[], object]) -> None:
+        action()
+
+    def synchronize(self) -> None:
+        """Work on a virtual device is done when its call returns."""
+
+    def restore(self, index: int | None) -> int:
+        """Go back to the device that `exchange` gave."""
+        return self.exchange(index)
+
+    def exchange(self, index: int | None) -> int:
+        if index is None or index < 0:
             return -1
-        previous, self._thread.index = self._thread.index, self.resolve(torch.device("cuda", index)).index or 0
+        previous, self._thread.index = self._thread.index, self.resolve(torch.device(self.kind, index)).index or 0
         return previous
 
     def resolve(self, device: torch.device) -> torch.device:
@@ -95,11 +119,13 @@ class Driver:
             return device
         if device.type == "cpu" or not self.installed:
             return HOST
-        if device.type != "cuda":
-            refuse(RuntimeError(f"PyTorch is not linked with support for {device.type} devices"))
-            device = torch.device("cuda")
+        if device.type != self.kind:
+            refuse(absence(device.type))
+            # Ranks that choose `cuda:{rank}` must not all land on one device.
+            is_present = device.index is not None and device.index < self.count()
+            device = torch.device(self.kind, device.index if is_present else None)
         self.initialise()
         if device.index is not None and device.index >= max(self.count(), 1):
-            refuse(AcceleratorError("CUDA error: invalid device ordinal"))
-            device = torch.device("cuda")
-        return torch.device("cuda", self.current()) if device.index is None else device
+            refuse(AcceleratorError(f"{self.kind.upper()} error: invalid device ordinal"))
+            device = torch.device(self.kind)
+        return torch.device(self.kind, self.current()) if device.index is None else device

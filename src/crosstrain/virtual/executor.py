@@ -1,4 +1,4 @@
-"""Executes each torch call as a machine with virtual GPUs would. Everything here runs with the mode off."""
+"""Executes each torch call as a machine with virtual devices would. Everything here runs with the mode off."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from crosstrain.virtual import aliases, attributes, kernels, moves
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.generators import RandomStreams, check_generator
 from crosstrain.virtual.labels import Label, attach, device_of, is_unknown, label_of, storage_of
-from crosstrain.virtual.placement import place
+from crosstrain.virtual.placement import Placement, place
 from crosstrain.virtual.refusals import AcceleratorError, refuse
 from crosstrain.virtual.work import Meter
 
@@ -36,6 +36,8 @@ class Executor:
 
     def __init__(self, driver: Driver, streams: RandomStreams, meter: Meter | None) -> None:
         self._driver = driver
+        self._kind = driver.kind
+        self._kernel: Callable[[Call], Any] = kernels.run
         self._streams = streams
         self._meter = meter
         self._reached = False
@@ -69,7 +71,7 @@ class Executor:
         return moves.pin(call.args[0])
 
     def _note_reached(self, device: torch.device) -> None:
-        if not self._reached and device.type == "cuda" and not is_unknown(device):
+        if not self._reached and device.type == self._kind and not is_unknown(device):
             self._reached = True
             emit(DeviceReached())
 
@@ -84,15 +86,15 @@ class Executor:
             device = self._inferred(call, operands, labels)
         elif device.type != "meta":
             call = call.with_keywords(device=HOST)
-        on_gpu = device is not None and device.type == "cuda" and not is_unknown(device)
+        on_gpu = device is not None and device.type == self._kind and not is_unknown(device)
         if "generator" in call.kwargs and not is_unknown(device):
-            check_generator(call.kwargs["generator"], device)
+            check_generator(call.kwargs["generator"], device, self._driver.target)
         self._streams.settle()
         if on_gpu:
             if pinned:
                 raise RuntimeError("Only dense CPU tensors can be pinned")
             self._note_reached(device)  # type: ignore[arg-type]
-            result = self._streams.draw(call, kernels.run)
+            result = self._streams.draw(call, self._kernel)
         else:
             result = call.run()
         if call.name in _CONVERSIONS and not is_unknown(device):
@@ -119,11 +121,14 @@ class Executor:
             inputs = labels[:-1] if len(labels) > 1 and call.kwargs.get("out") is operands[-1] else labels
             return None if None in inputs else HOST
         placement = place(call, operands, device_of)
-        if placement.error is not None:
+        if placement.error is not None and not self._tolerates(call, placement):
             refuse(placement.error)
         if self._driver.is_in_bad_fork():
             refuse(AcceleratorError("CUDA error: initialization error"))
         return HOST if placement.device == HOST else placement.device
+
+    def _tolerates(self, call: Call, placement: Placement) -> bool:
+        return False
 
     def _label(
         self, call: Call, results: list[Tensor], device: torch.device | None, sources: list[Label | None], pinned: bool

@@ -12,7 +12,8 @@ from torch import Tensor
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.operations import as_operation
 from crosstrain.hooks.requests import HOST, parse_device
-from crosstrain.virtual.driver import Driver
+from crosstrain.targets import Target
+from crosstrain.virtual.driver import Driver, absence
 from crosstrain.virtual.labels import mark, read_label
 from crosstrain.virtual.refusals import refuse
 
@@ -24,7 +25,9 @@ def require_host_state(state: Any) -> None:
         refuse(TypeError("RNG state must be a torch.ByteTensor"))
 
 
-def check_generator(generator: torch.Generator | None, device: torch.device | None) -> None:
+def check_generator(generator: torch.Generator | None, device: torch.device | None, target: Target) -> None:
+    if generator is not None and generator.device == HOST and target.takes_host_generator:
+        return
     if generator is not None and device is not None and device.type not in (generator.device.type, "meta"):
         refuse(
             RuntimeError(f"Expected a '{device.type}' device type for generator but found '{generator.device.type}'")
@@ -65,10 +68,22 @@ def _placed(device: torch.device) -> PlacedGenerator:
 def generator_class(driver: Driver) -> type:
     """What stands in for `torch.Generator`."""
 
+    @as_operation
+    def generator(device: Any) -> PlacedGenerator:
+        device = parse_device(device)
+        if device.type in ("cpu", "meta") or not driver.installed:
+            return _placed(HOST)
+        if device.type != driver.kind:
+            refuse(absence(device.type))
+        return _placed(device if device.type == driver.kind else torch.device(driver.kind))
+
+    return generator_stand_in(generator)
+
+
+def generator_stand_in(make: Callable[..., Any]) -> type:
     class Kind(type):
         def __call__(cls, device: Any = "cpu") -> Any:
-            device = parse_device(device)
-            return _placed(device if device.type == "cuda" and driver.installed else HOST)
+            return make(device=device)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, _Real)

@@ -27,6 +27,11 @@ def is_unknown(device: torch.device | None) -> bool:
     return device is None or device is UNKNOWN_HOST or device is UNKNOWN_GPU
 
 
+def assume_unknown_is(kind: str) -> None:
+    global UNKNOWN_GPU
+    UNKNOWN_GPU = torch.device(kind, 0)
+
+
 class Label:
     """Lives exactly as long as its storage."""
 

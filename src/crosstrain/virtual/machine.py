@@ -1,4 +1,4 @@
-"""Assembles a machine with virtual GPUs."""
+"""Assembles a machine with virtual devices."""
 
 from __future__ import annotations
 
@@ -12,29 +12,44 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from crosstrain import targets
 from crosstrain.hooks import autograd, compilers, constructors, operations, stand_ins
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST
-from crosstrain.virtual import attributes, cuda_api, legacy, peers, storages
+from crosstrain.targets import Target
+from crosstrain.virtual import absent, attributes, cuda_api, device_api, legacy, peers, storages
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.executor import Executor
-from crosstrain.virtual.generators import RandomStreams, require_host_state
-from crosstrain.virtual.labels import mark, mark_if_unknown
+from crosstrain.virtual.generators import RandomStreams, generator_class, require_host_state
+from crosstrain.virtual.labels import assume_unknown_is, mark, mark_if_unknown
+from crosstrain.virtual.others.executor import OtherExecutor
 from crosstrain.virtual.refusals import Approximated
 from crosstrain.virtual.work import Meter
 
 _driver: Driver | None = None
 
 
-def install(patches: Patches, devices: int, meter: Meter | None = None, tag_devices: bool = True) -> None:
+def install(
+    patches: Patches, devices: int, meter: Meter | None = None, tag_devices: bool = True, target: Target | None = None
+) -> None:
+    """`target` is CUDA by default."""
     global _driver
-    driver = _driver = Driver(devices)
+    target = target or targets.describe("cuda")
+    patches.on_undo(targets.use(target))
+    assume_unknown_is(target.kind)
+    driver = _driver = Driver(devices, target.kind)
     random = RandomStreams()
     patches.on_undo(_forget_driver)
 
-    stand_ins.provide(patches, cuda_api.device_calls(driver, random))
-    stand_ins.provide(patches, cuda_api.presence(driver))
+    if target.kind == "cuda":
+        stand_ins.provide(patches, cuda_api.device_calls(driver, random))
+        stand_ins.provide(patches, cuda_api.presence(driver))
+    else:
+        stand_ins.provide(patches, device_api.module(driver, random))
+    stand_ins.provide(patches, device_api.accelerator(driver))
+    stand_ins.provide(patches, absent.stand_ins(strict=True))
+    stand_ins.provide(patches, {"torch": {"Generator": generator_class(driver)}})
     stand_ins.provide(patches, {"torch._C": peers.STAND_INS})
     stand_ins.watch_plain_functions(patches, require_host_state)
     # Keeps Transformers from downloading kernels that exist for CUDA alone.
@@ -46,12 +61,20 @@ def install(patches: Patches, devices: int, meter: Meter | None = None, tag_devi
     constructors.watch_borrowed_memory(patches, mark_if_unknown)
     autograd.install(patches, attributes.place_of, attributes.adopt_gradient)
     compilers.install(patches, lambda what: emit(Approximated(what)))
-    operations.install(patches, Executor(driver, random, meter), Executor.whole)
+    executor = Executor if target.kind == "cuda" else OtherExecutor
+    operations.install(patches, executor(driver, random, meter), Executor.whole)
+
+
+def device_count() -> int | None:
+    """None if the devices are not virtual."""
+    return _driver.count() if _driver else None
 
 
 @contextlib.contextmanager
-def simulate(devices: int) -> Iterator[None]:
+def simulate(devices: int, target: Target | None = None) -> Iterator[None]:
     if _driver is not None:
+        if target and target.kind != _driver.kind:
+            raise RuntimeError(f"cannot simulate {target.kind} while {_driver.kind} is being simulated")
         with _driver.showing(devices):
             yield
         return
@@ -61,7 +84,7 @@ def simulate(devices: int) -> Iterator[None]:
             mark(thing, HOST, "simulate")
     patches = Patches()
     try:
-        install(patches, devices)
+        install(patches, devices, target=target)
         yield
     finally:
         patches.undo()

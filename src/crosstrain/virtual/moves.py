@@ -85,7 +85,7 @@ def detached_from_data(result: Any, device: torch.device) -> Any:
 def pin(tensor: Tensor) -> Tensor:
     source = label_of(tensor)
     if source and source.device is not HOST:
-        kind = tensor.type().replace("torch.", "torch.cuda.")
+        kind = tensor.type().replace("torch.", f"torch.{source.device.type}.")
         refuse(RuntimeError(f"cannot pin '{kind}' only dense CPU tensors can be pinned"))
     if source and source.pinned:
         return tensor

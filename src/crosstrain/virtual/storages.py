@@ -11,6 +11,7 @@ from crosstrain.findings.sites import user_site
 from crosstrain.hooks.operations import as_operation
 from crosstrain.hooks.patching import Replacer
 from crosstrain.hooks.requests import HOST, parse_device
+from crosstrain.targets import TARGETS
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.labels import Label, attach, label_of_storage
 
@@ -28,7 +29,7 @@ def replacements(driver: Driver, tag_devices: bool) -> dict[str, Replacer]:
     def default_restore_location(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @as_operation
         def load(storage: Any, device: Any) -> Any:
-            if not str(device).startswith(("cpu", "cuda", "mps", "xpu")):
+            if not str(device).startswith(TARGETS):
                 return original(storage, device)
             return _placed(storage, driver.resolve(parse_device(device)))
 

@@ -25,7 +25,16 @@ _current = _Current()
 
 def _index(device: Any) -> int:
     index = None if device is None else parse_device(device).index
-    return torch.cuda.current_device() if index is None else index
+    return _current_index() if index is None else index
+
+
+def _current_index() -> int:
+    module = getattr(torch, _kind(), None)
+    return int(module.current_device()) if hasattr(module, "current_device") else 0  # type: ignore[union-attr]
+
+
+def _kind() -> str:
+    return parse_device(0).type
 
 
 class Stream(torch._C.Stream):
@@ -39,7 +48,7 @@ class Stream(torch._C.Stream):
 
     def __init__(self, device: Any = None, priority: int = 0, stream_id: int | None = None) -> None:
         self.device_index = _index(device)
-        self.device = torch.device("cuda", self.device_index)
+        self.device = torch.device(_kind(), self.device_index)
         self.priority = priority
         self.stream_id = self.cuda_stream = next(_ids) if stream_id is None else stream_id
 
@@ -82,7 +91,7 @@ class Stream(torch._C.Stream):
         return hash((self.device, self.stream_id))
 
     def __repr__(self) -> str:
-        return f"<torch.cuda.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
+        return f"<torch.{self.device.type}.Stream device={self.device} cuda_stream={self.cuda_stream:#x}>"
 
 
 class Event:

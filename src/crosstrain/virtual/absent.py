@@ -1,0 +1,130 @@
+"""The modules of the devices that the machine lacks, such as `torch.cuda` on a Mac. Their calls go to the target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from crosstrain import targets
+from crosstrain.findings.sites import direct_user_site
+from crosstrain.hooks.events import emit
+from crosstrain.hooks.operations import as_operation
+from crosstrain.hooks.requests import HOST
+from crosstrain.virtual import cuda_api, device_api
+from crosstrain.virtual.cuda_api import StandIns
+from crosstrain.virtual.driver import Driver, absence
+from crosstrain.virtual.generators import RandomStreams
+from crosstrain.virtual.refusals import refuse
+
+# These raise in a torch that was built without the device. Seeding, and the figures that can be zero, do not.
+_NEED_THE_DEVICE = """
+    current_allocated_memory current_device current_stream driver_allocated_memory get_device_name
+    get_device_properties mem_get_info recommended_max_memory reset_peak_memory_stats set_device
+    set_per_process_memory_fraction synchronize
+""".split()
+
+
+@dataclass
+class Probed:
+    """The program's own code asks whether there is a `kind` of device. A listener may make the answer yes."""
+
+    kind: str
+    is_present: bool = False
+
+
+def target_call(name: str, default: Any, *args: Any) -> Any:
+    """Call a function of the target's own module, if it has one of this name."""
+    kind = targets.current().kind
+    function = None if kind == "cpu" else getattr(getattr(torch, kind, None), name, None)
+    return function(*args) if function else default
+
+
+class Alias(Driver):
+    """The driver of an absent device. When `strict`, it refuses before it passes a call on."""
+
+    def __init__(self, kind: str, strict: bool) -> None:
+        super().__init__(0, kind)
+        self._strict = strict
+
+    def is_available(self) -> bool:
+        if direct_user_site() is None:
+            return False
+        emit(probe := Probed(self.kind))
+        return probe.is_present
+
+    def count(self) -> int:
+        return int(target_call("device_count", 1)) if self.is_available() else 0
+
+    def initialise(self) -> None:
+        if self._strict:
+            refuse(absence(self.kind))
+
+    def when_ready(self, action: Callable[[], object]) -> None:
+        """It never is."""
+
+    def synchronize(self) -> None:
+        target_call("synchronize", None)
+
+    def current(self) -> int:
+        return int(target_call("current_device", 0))
+
+    def restore(self, index: int | None) -> int:
+        if index is None or index < 0:
+            return -1
+        previous = self.current()
+        if index < target_call("device_count", 1):
+            target_call("set_device", None, index)
+        return previous
+
+    def exchange(self, index: int | None) -> int:
+        if index is not None and index >= 0:
+            self.initialise()
+        return self.restore(index)
+
+    def resolve(self, device: torch.device) -> torch.device:
+        self.initialise()
+        return HOST
+
+
+def stand_ins(strict: bool) -> StandIns:
+    """For each device that torch has a module for, other than the target."""
+    everything: StandIns = {}
+    for kind in targets.TARGETS:
+        if kind in ("cpu", targets.current().kind) or targets.describe(kind).package:
+            continue
+        alias = Alias(kind, strict)
+        if kind == "cuda":
+            everything |= cuda_api.device_calls(alias, RandomStreams())
+        else:
+            everything[f"torch.{kind}"] = _module(alias)
+        for module in (f"torch.{kind}", *(["torch.backends.mps"] if kind == "mps" else [])):
+            everything.setdefault(module, {})["is_available"] = _question(alias)
+    return everything
+
+
+def _question(alias: Alias) -> Callable[[], bool]:
+    def is_available() -> bool:
+        return alias.is_available()
+
+    # torch's compiler looks beneath the cache that the real function has.
+    is_available.__wrapped__ = lambda: False  # type: ignore[attr-defined]
+    return is_available
+
+
+def _module(alias: Alias) -> dict[str, Any]:
+    def needing_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
+        @as_operation
+        def device_call(*args: Any, **kwargs: Any) -> Any:
+            alias.initialise()
+            return function(*args, **kwargs)
+
+        return device_call
+
+    names = device_api.functions(alias, RandomStreams())
+    needy = [*_NEED_THE_DEVICE, *(["empty_cache"] if alias.kind == "mps" else [])]
+    return {name: needing_the_device(names[name]) for name in needy if name in names} | {
+        "device_count": names["device_count"]
+    }

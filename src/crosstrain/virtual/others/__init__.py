@@ -1,0 +1,1 @@
+"""Where the other targets differ from CUDA: their operators, dtypes and autocast, and lazy execution."""
