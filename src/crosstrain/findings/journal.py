@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import os
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from crosstrain.findings.facts import plain
 from crosstrain.findings.model import Finding, Location, Note
 
 # Bound before the write overlay replaces it.
@@ -22,7 +23,7 @@ class Journal:
         self._said: set[str] = set()
 
     def finding(self, finding: Finding) -> None:
-        self._write("finding", asdict(finding))
+        self._write("finding", asdict(replace(finding, facts=plain(finding.facts))))
 
     def cut(self, message: str, location: Location | None = None) -> None:
         """Something that the budget left out."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
@@ -40,6 +40,8 @@ class Finding:
     message: str
     help: str
     location: Location | None
+    facts: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
+    """What a source edit needs to know; see facts.py."""
     notes: tuple[Note, ...] = ()
     repair: Repair = "none"
     rank: int = 0

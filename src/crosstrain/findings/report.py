@@ -42,7 +42,7 @@ class Report:
 
     def to_json(self) -> str:
         def shorten(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            named = dict(fields)
+            named = {key: value for key, value in fields if key != "facts"}
             if "file" in named:
                 file, cell = notebooks.split(named["file"])
                 named |= {"file": short_path(file), **({"cell": cell} if cell else {})}

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from crosstrain import rules
 from crosstrain.findings.model import Finding, Location, Note, Repair, Severity
 from crosstrain.findings.sites import Site, locate, user_sites
 from crosstrain.hooks import events
+from crosstrain.hooks.calls import Call
 from crosstrain.hooks.operations import Failure
+from crosstrain.rules import _scene
 from crosstrain.rules._handlers import find_fallback
 from crosstrain.rules.program_error import location_of
 from crosstrain.virtual.refusals import CannotSimulate, forgiving
@@ -30,6 +32,8 @@ class Explanation:
     """Faults of one rule with one cause are one finding, wherever they show. By default, the cause is the line."""
     location: Location | None = None
     """By default, the user's innermost line."""
+    facts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """For the source edit. Values may be sites, tensors, modules and functions; `kind` names the situation."""
 
 
 @dataclass
@@ -108,7 +112,8 @@ class Inspector:
         for rule, explain in self._coroners.items():
             if explanation := explain(error):
                 located = replace(explanation, location=explanation.location or location_of(error))
-                return _finding(rule, Fault(lambda: located), located, [])  # noqa: B023
+                finding = _finding(rule, Fault(lambda: located), located, [])  # noqa: B023
+                return replace(finding, facts=_scene.describe_exit(located.facts, error))
         return None
 
     def _on_failure(self, failure: Failure) -> None:
@@ -134,7 +139,7 @@ class Inspector:
             fallback = find_fallback(failure.error)
             self._let_through[place] = fallback is not None
             if fallback is None:
-                self._say(rule, fault, sites, way_past is not None)
+                self._say(rule, fault, sites, way_past is not None, call=failure.call)
             elif self.is_rehearsal and fallback.location:
                 caught = Note("the program catches the error here, as it would on the device", fallback.location)
                 self._say(
@@ -146,7 +151,9 @@ class Inspector:
             return None
         return way_past
 
-    def _say(self, rule: str, fault: Fault, sites: list[Site], repaired: bool, *first: Note) -> None:
+    def _say(
+        self, rule: str, fault: Fault, sites: list[Site], repaired: bool, *first: Note, call: Call | None = None
+    ) -> None:
         if fault.is_consequence:
             return
         explanation = fault.explain()
@@ -156,7 +163,8 @@ class Inspector:
             self._causes.add(cause)
             if sites and fault.severity == "error":
                 self._lines.add((sites[0].code.co_filename, sites[0].line))
-            self._publish(finding, repaired)
+            facts = _scene.describe(explanation.facts, call) if self.is_rehearsal else {}
+            self._publish(replace(finding, facts=facts), repaired)
 
 
 def _finding(rule: str, fault: Fault, explanation: Explanation, sites: list[Site]) -> Finding:
