@@ -79,9 +79,9 @@ def _votes(native: Native) -> Iterator[tuple[str, str, bool]]:
             continue
         for host, device in ("cg", "CG"):
             apart, together = outcome(host, "g"), outcome(device, "g")
-            if apart and together and not _failed(together) and (is_scalar or host == "C"):
-                if id(operand.tensor) not in written:
-                    yield operand.parameter, "no_host_scalar", _failed(apart)
+            is_read_scalar = (is_scalar or host == "C") and id(operand.tensor) not in written
+            if apart and together and not _failed(together) and is_read_scalar:
+                yield operand.parameter, "no_host_scalar", _failed(apart)
         apart, alone = outcome("c", "g"), outcome("g", "c")
         if index > 0 and apart and alone:
             yield operand.parameter, "anywhere", not _failed(apart) and alone.startswith("cpu")
