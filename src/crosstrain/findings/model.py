@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Severity = Literal["error", "warning", "info"]
 Repair = Literal["default", "opt-in", "none"]
+
+own_rank: list[int] = []
+"""Holds this process's rank, once it is known to be one of several."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +49,41 @@ class Finding:
     """What a source edit needs to know; see facts.py."""
     notes: tuple[Note, ...] = ()
     repair: Repair = "none"
-    rank: int = 0
+    rank: int = field(default_factory=lambda: next(iter(own_rank), 0))
+    ranks: tuple[int, ...] = field(default_factory=lambda: tuple(own_rank))
+    """Every rank that met the fault, of which `rank` is the lowest. Empty in a program of one process."""
+    subject: str = ""
+    """Tells apart findings of one rule at one line, such as two removed arguments."""
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for one fault that several processes found."""
         places = [self.location, *(note.location for note in self.notes[:1])]
-        return (self.rule, self.severity, *((place.file, place.line) for place in places if place))
+        return (self.rule, self.severity, self.subject, *((place.file, place.line) for place in places if place))
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Finding:
         parts = {"location": Location.parse(fields["location"]), "notes": tuple(map(Note.parse, fields["notes"]))}
-        return cls(**{**fields, **parts})
+        return cls(**{**fields, **parts, "ranks": tuple(fields["ranks"])})
+
+
+def merge(findings: Iterable[Finding]) -> list[Finding]:
+    """One finding per fault, in the lowest rank's words and order, so that it does not matter which was quickest."""
+    alike: dict[object, list[Finding]] = {}
+    for finding in sorted(findings, key=lambda finding: finding.rank):
+        alike.setdefault(finding.identity, []).append(finding)
+    merged = []
+    for same in alike.values():
+        # Lightning's first process learns that it is rank 0 only when it starts the others.
+        ranks = {rank for finding in same for rank in finding.ranks or [0]} if any(f.ranks for f in same) else ()
+        merged.append(replace(same[0], ranks=tuple(sorted(ranks))))
+    return merged
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 1", "ranks 0 and 1" or "ranks 0, 2-7"."""
+    ordered = sorted(set(ranks))
+    if len(ordered) <= 2:
+        return f"rank{'s' * (len(ordered) - 1)} {' and '.join(map(str, ordered))}"
+    spans = [[rank for _, rank in span] for _, span in itertools.groupby(enumerate(ordered), lambda p: p[1] - p[0])]
+    return "ranks " + ", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
