@@ -34,6 +34,8 @@ class Explanation:
     """By default, the user's innermost line."""
     facts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """For the source edit. Values may be sites, tensors, modules and functions; `kind` names the situation."""
+    subject: str = field(default="", kw_only=True)
+    """Tells apart the findings of one rule on one line."""
 
 
 @dataclass
@@ -159,7 +161,7 @@ class Inspector:
         explanation = fault.explain()
         finding = _finding(rule, fault, replace(explanation, notes=(*first, *explanation.notes)), sites)
         line = finding.location and (finding.location.file, finding.location.line)
-        if (cause := (rule, fault.severity, explanation.cause or line)) not in self._causes:
+        if (cause := (rule, fault.severity, explanation.subject, explanation.cause or line)) not in self._causes:
             self._causes.add(cause)
             if sites and fault.severity == "error":
                 self._lines.add((sites[0].code.co_filename, sites[0].line))
@@ -177,6 +179,7 @@ def _finding(rule: str, fault: Fault, explanation: Explanation, sites: list[Site
     # A library's own thread has no line of the user's on its stack.
     location = location or next((note.location for note in notes if note.location), None)
     repair: Repair = "none" if fault.remedy is None else "opt-in" if fault.is_opt_in else "default"
+    words = (explanation.message, explanation.help)
     return Finding(
-        rule, fault.severity, explanation.message, explanation.help, location, tuple(notes[:_MOST_NOTES]), repair
+        rule, fault.severity, *words, location, tuple(notes[:_MOST_NOTES]), repair, subject=explanation.subject
     )
