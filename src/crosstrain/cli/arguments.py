@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from crosstrain import rules
+from crosstrain.cli import ranks
 from crosstrain.findings import notebooks
 from crosstrain.targets import MOST_DEVICES, TARGETS
 
@@ -71,11 +72,16 @@ def _program_command(
     parser = add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="everything after it belongs to it")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with `python -m`")
+    ranks.add_flags(parser, several_nodes=name == "run")
     return parser
 
 
 def program_command(options: argparse.Namespace) -> list[str]:
-    """The plain Python command that runs the program."""
+    """The command that runs the program: plain Python, or torchrun."""
+    return ranks.under_torchrun(options, _python_command(options))
+
+
+def _python_command(options: argparse.Namespace) -> list[str]:
     if options.module:
         # argparse hands what follows a `--` to the positional.
         return [sys.executable, "-m", *options.module, *options.script]

@@ -7,7 +7,7 @@ import os
 import sys
 from typing import Any
 
-from crosstrain.cli import exit_codes
+from crosstrain.cli import exit_codes, ranks
 from crosstrain.cli.arguments import UsageError, program_command
 from crosstrain.findings import report as reports
 from crosstrain.findings import text
@@ -42,7 +42,7 @@ def settings_for(options: argparse.Namespace) -> Settings:
         rehearsal=True,
         target=options.target,
         virtual=True,
-        devices=options.devices,
+        devices=ranks.virtual_devices(options),
         scratch="",
         steps=options.steps,
         scan_all=options.scan_all,

@@ -20,7 +20,9 @@ _NODE_FLAGS = {
     "max-restarts": ("N", "how often the ranks are started again after a failure"),
 }
 # Unlike `-m`, this keeps the working folder's files from hiding torch's modules.
-_TORCHRUN = "import sys; sys.path[:] = filter(None, sys.path); from torch.distributed.run import main; main()"
+_TORCHRUN = (
+    "import sys; sys.path[:] = filter(None, sys.path); from crosstrain.launch.ranks.torchrun import main; main()"
+)
 
 
 def add_flags(parser: argparse.ArgumentParser, several_nodes: bool) -> None:
@@ -31,13 +33,18 @@ def add_flags(parser: argparse.ArgumentParser, several_nodes: bool) -> None:
         group.add_argument(*spellings, type=_VALIDATORS.get(flag, str), metavar=value, help=summary)
 
 
+def virtual_devices(options: argparse.Namespace) -> int | None:
+    """Each rank has its own, unless `--devices` says otherwise."""
+    return options.devices or options.nproc_per_node  # type: ignore[no-any-return]
+
+
 def under_torchrun(options: argparse.Namespace, command: list[str]) -> list[str]:
     """The command that starts the program's ranks, or `command` itself if none were asked for."""
     given = {flag: value for flag in _NODE_FLAGS if (value := vars(options).get(flag.replace("-", "_"))) is not None}
     if options.nproc_per_node is None and not given:
         return command
     flags = [f"--{flag}={value}" for flag, value in given.items()]
-    if options.command == "check":
+    if options.command != "run":
         # A rehearsal's ranks meet in a file, so this port is only shown to them.
         flags += ["--master-addr=127.0.0.1", "--master-port=29500"]
     elif given.get("nnodes", "1") == "1" and given.keys() <= {"nnodes", "max-restarts"}:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import NoReturn
 
+from crosstrain.cli import ranks
 from crosstrain.cli.arguments import UsageError, program_command
 from crosstrain.launch.settings import Settings
 
@@ -20,7 +21,7 @@ def main(options: argparse.Namespace) -> NoReturn:
         rehearsal=False,
         target=options.target,
         virtual=options.virtual,
-        devices=options.devices,
+        devices=ranks.virtual_devices(options) if options.virtual else options.devices,
         scratch="",
         repair=options.repair,
         no_repair=options.no_repair,

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from crosstrain.findings import notebooks
-from crosstrain.findings.model import Finding, Note
+from crosstrain.findings.model import Finding, Note, merge
 
 SCHEMA = 1
 
@@ -42,7 +42,7 @@ class Report:
 
     def to_json(self) -> str:
         def shorten(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-            named = {key: value for key, value in fields if key != "facts"}
+            named = {key: value for key, value in fields if key not in ("facts", "subject")}
             if "file" in named:
                 file, cell = notebooks.split(named["file"])
                 named |= {"file": short_path(file), **({"cell": cell} if cell else {})}
@@ -67,10 +67,7 @@ def build(
     def notes(kind: str) -> list[Note]:
         return list(map(Note.parse, values(kind)))
 
-    distinct: dict[object, Finding] = {}
-    for finding in map(Finding.parse, values("finding")):
-        distinct.setdefault(finding.identity, finding)
-    findings = [finding for finding in distinct.values() if finding.rule not in ignored]
+    findings = [finding for finding in merge(map(Finding.parse, values("finding"))) if finding.rule not in ignored]
     own_bug = next(iter(values("own_bug")), None)
     traceback = next(iter(values("traceback")), None)
     failing = {"error", "warning"} if strict else {"error"}

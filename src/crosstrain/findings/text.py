@@ -6,7 +6,7 @@ import linecache
 import re
 from collections import Counter
 
-from crosstrain.findings.model import Finding, Location, Note
+from crosstrain.findings.model import Finding, Location, Note, name_ranks
 from crosstrain.findings.report import Report, short_path
 
 _STYLES = {"error": "1;31", "fail": "1;31", "warning": "1;33", "inconclusive": "1;33", "pass": "1;32", "info": "1;36"}
@@ -53,6 +53,8 @@ def _plain(text: str) -> str:
 
 def _finding(finding: Finding, heading: str) -> list[str]:
     lines = [f"{heading}[{finding.rule}]: {finding.message}", *_excerpt(finding.location, underline=True)]
+    if finding.ranks:
+        lines[bool(finding.location)] += f" ({name_ranks(finding.ranks)})"
     for note in finding.notes:
         lines += [f"note: {note.message}", *_excerpt(note.location, underline=False)]
     return [*lines, f"help: {finding.help}"]

@@ -1,4 +1,4 @@
-"""Makes each collective that Python code asks of a group an operation: announced, and offered to the rules if it fails."""
+"""Makes each collective that Python asks of a group an operation: announced, and offered to the rules if it fails."""
 
 from __future__ import annotations
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,20 +14,33 @@ from crosstrain.findings.model import own_rank
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.processes import announce_uncaught
 
+meeting_port: list[int] = []
+"""Holds the port at which a rehearsed rank was last told to meet the others."""
+
 
 def install(patches: Patches) -> None:
     patches.replace("torch.multiprocessing.spawn:_wrap", _watch_spawned)
 
 
-def meet_in_memory(patches: Patches) -> None:
-    """torchrun on one node opens no port, and so cannot disturb a real job."""
+def meet_in_files(patches: Patches, folder: str) -> None:
+    """Launchers and ranks open no port to meet at, so they reach no other host and cannot disturb a real job."""
 
-    def store(_original: object) -> Callable[..., Any]:
-        from torch.distributed import HashStore
+    def launchers_store(*args: Any, **kwargs: Any) -> Any:
+        return sys.modules["torch.distributed"].HashStore()
 
-        return lambda *args, **kwargs: HashStore()
+    def ranks_store(_host: str, port: int, rank: int, *args: Any, **kwargs: Any) -> Any:
+        if not 0 <= port < 2**16:
+            raise ValueError(f"port must have value from 0 to 65535 but was {port}.")
+        meeting_port[:] = [port]
+        # A port can serve one job after another. A rank joins the first at which its place is free.
+        for job in itertools.count():
+            path = os.path.join(folder, f"store-{port}-{job}")
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(f"{path}-{rank}")
+                return sys.modules["torch.distributed"].FileStore(path, -1)
 
-    patches.replace("torch.distributed.elastic.rendezvous.static_tcp_rendezvous:TCPStore", store)
+    patches.replace("torch.distributed.elastic.rendezvous.static_tcp_rendezvous:TCPStore", lambda _: launchers_store)
+    patches.replace("torch.distributed.rendezvous:_create_c10d_store", lambda _: ranks_store)
 
 
 def _watch_spawned(original: Callable[..., None]) -> Callable[..., None]:

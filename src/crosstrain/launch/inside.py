@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from crosstrain.hooks import optimizers, processes
 from crosstrain.hooks.patching import Patches
+from crosstrain.launch import ranks
 from crosstrain.launch.settings import Settings
 
 
@@ -21,3 +22,4 @@ def start() -> None:
         from crosstrain.launch.training import Training
 
         patches.when_imported("torch", Training(patches, settings).attach)
+    ranks.install(patches, settings)

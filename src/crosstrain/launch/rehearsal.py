@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 from crosstrain.findings import tracebacks
 from crosstrain.findings.journal import Journal
+from crosstrain.findings.model import own_rank
 from crosstrain.findings.sites import locate, user_site
 from crosstrain.hooks import events, processes
 from crosstrain.hooks.patching import Patches
-from crosstrain.launch import budget, overlay
+from crosstrain.launch import budget, overlay, ranks
 from crosstrain.launch.settings import STACK_SIGNAL, Settings
 from crosstrain.rules import program_error
 
@@ -83,7 +84,9 @@ class Rehearsal:
     def _judge_exception(self, event: processes.Uncaught) -> None:
         error, journal = event.error, self._journal
         # A child that never trained may have been expected to fail. If not, its parent fails too.
-        if not isinstance(error, Exception) or not (self._settings.is_first_process or self._reached_device):
+        if not isinstance(error, Exception) or not (
+            self._settings.is_first_process or self._reached_device or own_rank
+        ):
             return
         if tracebacks.is_own_bug(error):
             journal.own_bug("".join(traceback.format_exception(error)))
@@ -101,5 +104,8 @@ class Rehearsal:
         if type(error).__name__ == "CannotSimulate":
             return str(error)
         return (
-            overlay.blocked_write(error) or program_error.reason_to_doubt(error) or self._budget.may_have_caused(error)
+            overlay.blocked_write(error)
+            or ranks.reason_to_doubt(error)
+            or program_error.reason_to_doubt(error)
+            or self._budget.may_have_caused(error)
         )

@@ -9,16 +9,14 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 from crosstrain.findings import journal
 from crosstrain.findings.report import Ending
 from crosstrain.findings.sites import is_own_file
-from crosstrain.launch import overlay
+from crosstrain.launch import overlay, strays
 from crosstrain.launch.progress import Progress
 from crosstrain.launch.settings import STACK_SIGNAL, VARIABLE, Settings
 
@@ -27,9 +25,13 @@ _STOPPERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 def rehearse(
-    command: list[str], settings: Settings, timeout: float, keep_stdout_free: bool
+    command: list[str],
+    settings: Settings,
+    timeout: float,
+    keep_stdout_free: bool,
+    start: Callable[..., Any] = subprocess.Popen,
 ) -> tuple[list[tuple[str, Any]], Ending]:
-    """Give the journal's entries, and how the program ended."""
+    """Give the journal's entries, and how the program ended. `start` is called as `subprocess.Popen` is."""
     with _noting_signals() as received, _scratch_folder() as scratch:
         settings = dataclasses.replace(settings, scratch=scratch)
         Path(settings.journal).touch()
@@ -37,7 +39,7 @@ def rehearse(
         command, environment = overlay.confined(command, settings, settings.environment(os.environ))
         with Progress(settings.journal, keep_stdout_free) as progress:
             # In a session of its own the program never sees Ctrl-C, so it cannot swallow it.
-            process = subprocess.Popen(
+            process = start(
                 command, env=environment, stdout=progress.stdout, stderr=progress.stderr, start_new_session=True
             )
             try:
@@ -88,20 +90,7 @@ def _end_all(process: subprocess.Popen[bytes], mark: str) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-    while strays := [other for other in psutil.process_iter() if _belongs(other, process.pid, mark)]:
-        for other in strays:
-            with contextlib.suppress(psutil.Error):
-                other.kill()
-        time.sleep(_POLL_SECONDS)
-
-
-def _belongs(other: psutil.Process, session: int, mark: str) -> bool:
-    try:
-        if other.status() == psutil.STATUS_ZOMBIE:
-            return False
-        return other.environ().get(VARIABLE) == mark or os.getsid(other.pid) == session
-    except (psutil.Error, OSError):
-        return False
+    strays.end(mark, process.pid)
 
 
 def _stack(settings: Settings) -> str | None:

@@ -22,7 +22,7 @@ def install(patches: Patches, settings: Settings) -> None:
         own_rank[:] = [int(rank)]
     launchers.install(patches)
     if settings.rehearsal:
-        launchers.meet_in_memory(patches)
+        launchers.meet_in_files(patches, settings.scratch)
     patches.when_imported("torch", lambda _: _attach(patches, settings))
 
 
