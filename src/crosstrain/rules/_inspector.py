@@ -32,6 +32,8 @@ class Explanation:
     """Faults of one rule with one cause are one finding, wherever they show. By default, the cause is the line."""
     location: Location | None = None
     """By default, the user's innermost line."""
+    ranks: Sequence[int] = field(default=(), kw_only=True)
+    """For a fault between ranks. By default, this process's rank."""
     facts: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """For the source edit. Values may be sites, tensors, modules and functions; `kind` names the situation."""
     subject: str = field(default="", kw_only=True)
@@ -70,7 +72,7 @@ class Inspector:
         is being repaired. `own_bug` is called in an `except`.
         """
         self.is_rehearsal = rehearsal
-        self._may_repair = may_repair
+        self.may_repair = may_repair
         self._publish = publish
         self._own_bug = own_bug
         self._let_through: dict[Hashable, bool] = {}
@@ -100,7 +102,7 @@ class Inspector:
 
     def report(self, rule: str, fault: Fault) -> Callable[[], Any] | None:
         """Report a fault that raised nothing, and give its remedy if that is to be applied."""
-        remedy = fault.remedy if self.is_rehearsal or self._may_repair(rule, fault.is_opt_in) else None
+        remedy = fault.remedy if self.is_rehearsal or self.may_repair(rule, fault.is_opt_in) else None
         sites = user_sites()
         if (place := (rule, fault.variant, *sites)) not in self._let_through:
             self._let_through[place] = False
@@ -134,7 +136,7 @@ class Inspector:
         elif self.is_rehearsal:
             way_past = fault.bypass or fault.remedy or forgiving()(failure.call.run)
         else:
-            way_past = fault.remedy if self._may_repair(rule, fault.is_opt_in) else None
+            way_past = fault.remedy if self.may_repair(rule, fault.is_opt_in) else None
         sites = user_sites()
         place = (rule, fault.variant, failure.call.name, *sites)
         if place not in self._let_through:
@@ -166,6 +168,8 @@ class Inspector:
             if sites and fault.severity == "error":
                 self._lines.add((sites[0].code.co_filename, sites[0].line))
             facts = _scene.describe(explanation.facts, call) if self.is_rehearsal else {}
+            if explanation.ranks:
+                finding = replace(finding, rank=min(explanation.ranks), ranks=tuple(sorted(explanation.ranks)))
             self._publish(replace(finding, facts=facts), repaired)
 
 
