@@ -54,7 +54,8 @@ def _excerpt(location: Location | None, name: Name) -> str:
     start, end = (location.column or 1) - 1, (location.end_column or 1) - 1
     source = f"{escape(line[:start].lstrip())}<u>{escape(line[start:end])}</u>{escape(line[end:])}"
     place = escape(f"{name(location.file) or short_path(location.file)}, line {location.line}")
-    return f'<pre style="margin:.2em 0 .2em 1em;white-space:pre-wrap"><span style="opacity:.6">{place}</span>  {source}</pre>'
+    style = "margin:.2em 0 .2em 1em;white-space:pre-wrap"
+    return f'<pre style="{style}"><span style="opacity:.6">{place}</span>  {source}</pre>'
 
 
 def _prose(words: str) -> str:

@@ -1,0 +1,1 @@
+"""What this machine has, for `crosstrain env`. Only a child process imports torch."""
