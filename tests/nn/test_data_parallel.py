@@ -162,3 +162,21 @@ def test_bad_input_is_named():
         DataParallel(nn.Bilinear(2, 2, 2), [0, 1])(torch.ones(4, 2), torch.ones(1, 2))
     with pytest.raises(TypeError, match="PackedSequence cannot be split"):
         DataParallel(nn.GRU(1, 1), [0, 1])(nn.utils.rnn.pack_sequence([torch.ones(2, 1)]))
+
+
+class Carrying(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.state = nn.LSTM(2, 3, batch_first=True), None
+
+    def forward(self, x):
+        steps, state = self.rnn(x, self.state)
+        self.state = tuple(part.detach() for part in state)
+        return steps
+
+
+def test_state_per_sample_returns_to_its_replica(device):
+    one, several = both(Carrying(), device)
+    for _ in range(3):
+        x = torch.randn(8, 4, 2, device=device)
+        assert_close(several(x), one(x))

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from crosstrain.hooks import attribute_reads, batch_norm, replicas, wrappers
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 
@@ -31,6 +32,8 @@ class Assigning:
 def install(patches: Patches) -> None:
     patches.replace("torch.nn:Module.__init__", _announce_module)
     patches.replace("torch.nn:Module.__setattr__", _announce_assignment)
+    for part in (attribute_reads, batch_norm, replicas, wrappers):
+        part.install(patches)
 
 
 def _announce_module(original: Callable[..., None]) -> Callable[..., None]:
@@ -50,5 +53,7 @@ def _announce_assignment(original: Callable[..., None]) -> Callable[..., None]:
             emit(event := Assigning(self, name, value))
             value = event.value
         original(self, name, value)
+        if "_is_replica" in self.__dict__:
+            replicas.note_assignment(self, name, value)
 
     return __setattr__

@@ -65,11 +65,11 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
 def run_and_merge(replicas: Replicas, inputs: Sequence[Any], kwargs: Sequence[Any], dim: int) -> list[Any]:
     """One thread starts the replicas in order. Devices queue their work, so they still compute side by side."""
     outputs = []
-    for replica, device, shard, keywords in zip(replicas, replicas.devices, inputs, kwargs, strict=True):
-        choose = getattr(getattr(torch, device.type, None), "device", None)
-        with choose(device) if choose else contextlib.nullcontext():
-            outputs.append(replica(*shard, **keywords))
-    replicas.merge([_batches.size(shard, dim) for shard in zip(inputs, kwargs, strict=True)])
+    with replicas.merging([_batches.size(shard, dim) for shard in zip(inputs, kwargs, strict=True)]):
+        for replica, device, shard, keywords in zip(replicas, replicas.devices, inputs, kwargs, strict=True):
+            choose = getattr(getattr(torch, device.type, None), "device", None)
+            with choose(device) if choose else contextlib.nullcontext():
+                outputs.append(replica(*shard, **keywords))
     return outputs
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -23,12 +23,16 @@ class Replicas(list[nn.Module]):
         self.copiers = [Copier(self.devices[0], device) for device in self.devices]
         super().__init__(copier.copy(module) for copier in self.copiers)
         self.records = [_metrics.Record(copier.modules, copier.device) for copier in self.copiers]
-        self._before = [_state.Snapshot(copier.modules) for copier in self.copiers]
 
-    def merge(self, sizes: Sequence[int]) -> None:
-        """Bring what the replicas did to their state into the module. `sizes` are those of their shards."""
+    @contextlib.contextmanager
+    def merging(self, sizes: Sequence[int]) -> Iterator[None]:
+        """Bring what the replicas do to their state in this block into the module. `sizes` are those of the shards."""
+        for index, copier in enumerate(self.copiers):
+            _state.share_out(copier.modules, index, sizes)
+        before = [_state.Snapshot(copier.modules) for copier in self.copiers]
+        yield
         _metrics.replay(self.records, sizes)
-        for change in _state.changes(self._before, sizes):
+        for change in _state.changes(before, sizes):
             change.apply(self.devices[0])
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,9 @@ MOST_ITEMS = 256
 BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _DERIVED = BOOKKEEPING | {"_is_replica", "_former_parameters", "_flat_weights", "_flat_weight_refs"}
 _ABSENT = object()
+
+# The attributes that hold an entry for each sample, such as a recurrent state, and the axis of those entries.
+_sample_axes: weakref.WeakKeyDictionary[nn.Module, dict[str, int]] = weakref.WeakKeyDictionary()
 
 
 def _state(module: nn.Module) -> dict[str, Any]:
@@ -79,6 +83,8 @@ class Change:
         is_torchs = type(module).__module__.startswith("torch.") or isinstance(module, nn.modules.batchnorm._NormBase)
         kind = _writes.kind_of(type(module), name)
         new = values[0] if is_torchs else _merged(old, values, self.sizes, kind, self.is_assigned)
+        if self.is_assigned and (axis := _joined_axis(values[0], new)) is not None:
+            _sample_axes.setdefault(module, {})[name] = axis
         if self.is_assigned or not isinstance(old, (Tensor, list, dict)):
             table[name] = new
         elif isinstance(old, Tensor):
@@ -87,6 +93,25 @@ class Change:
         elif new is not old:
             old.clear()
             old.extend(new) if isinstance(old, list) else old.update(new)
+
+
+def _joined_axis(part: Any, whole: Any) -> int | None:
+    pairs = zip(_batches.tensors(part), _batches.tensors(whole), strict=False)
+    return next((axis for a, b in pairs for axis in range(min(a.dim(), b.dim())) if a.size(axis) != b.size(axis)), None)
+
+
+def share_out(modules: Sequence[tuple[nn.Module, nn.Module]], index: int, sizes: Sequence[int]) -> None:
+    """Leave a replica only its own samples' entries of what an earlier call joined."""
+    for module, replica in modules:
+        for name, axis in _sample_axes.get(module, {}).items():
+
+            def own(tensor: Tensor, axis: int = axis) -> Tensor:
+                is_whole = tensor.dim() > axis and tensor.size(axis) == sum(sizes)
+                return tensor.split(list(sizes), axis)[index].contiguous() if is_whole else tensor
+
+            table = replica._buffers if name in replica._buffers else vars(replica)
+            if name in table:
+                table[name] = _batches.map_tensors(table[name], own)
 
 
 def changes(snapshots: Sequence[Snapshot], sizes: Sequence[int]) -> Iterator[Change]:

@@ -38,6 +38,15 @@ def kind_of(kind: type, name: str) -> Kind:
 
 
 @functools.cache
+def is_guarded(file: str, line: int, name: str) -> bool:
+    """Whether a line runs only if a test of the attribute says so, as where a cache is filled."""
+    branches = (node for tree in _functions(file).values() for node in ast.walk(tree) if isinstance(node, ast.If))
+    tests = (node.test for node in branches if node.lineno <= line <= (node.end_lineno or 0))
+    parts = (part for test in tests for part in ast.walk(test))
+    return any(_attribute(part) == name or (isinstance(part, ast.Constant) and part.value == name) for part in parts)
+
+
+@functools.cache
 def _writes_in(kind: type) -> list[Write]:
     if kind.__module__.startswith(("torch.", "builtins")):
         return []
@@ -69,12 +78,22 @@ def _classify(node: ast.AST) -> Iterator[tuple[str, Kind]]:
     if isinstance(node, ast.AugAssign) and (name := _attribute(node.target)):
         yield name, _update(isinstance(node.op, (ast.Add, ast.Sub)), node.target, node.value)
     elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-        if node.func.attr in _ADDING_METHODS | _BLENDING_METHODS and (name := _attribute(node.func.value)):
-            yield name, _update(node.func.attr in _ADDING_METHODS, node)
+        methods, subject = _chain(node)
+        if methods <= _ADDING_METHODS | _BLENDING_METHODS and (name := _attribute(subject)):
+            yield name, _update(methods <= _ADDING_METHODS, node)
     elif isinstance(node, (ast.Assign, ast.AnnAssign)) and node.value:
         for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
             for name in filter(None, map(_attribute, getattr(target, "elts", [target]))):
                 yield name, _assignment(name, node.value)
+
+
+def _chain(node: ast.expr) -> tuple[set[str], ast.expr]:
+    """`{"mul_", "add_"}` and `self.total`, for `self.total.mul_(a).add_(b)`."""
+    methods = set()
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        methods.add(node.func.attr)
+        node = node.func.value
+    return methods, node
 
 
 def _assignment(name: str, value: ast.expr) -> Kind:

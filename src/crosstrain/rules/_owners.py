@@ -68,15 +68,15 @@ def plain_attribute(modules: list[nn.Module], wanted: Callable[[Any], bool]) -> 
     for module in (part for running in modules for part in running.modules()):
         for name, value in vars(module).items():
             if name not in ("_parameters", "_buffers", "_modules", "_flat_weights", "_trainer", "_fabric"):
-                for found in filter(wanted, _contents(value, _DEEPEST)):
+                for found in filter(wanted, contents(value)):
                     return Attribute(module, name, found)
     return None
 
 
-def _contents(value: Any, depth: int) -> Iterator[Any]:
+def contents(value: Any, depth: int = _DEEPEST) -> Iterator[Any]:
     if isinstance(value, (Tensor, nn.Module)):
         yield value
     elif depth and not isinstance(value, (type, ModuleType, FunctionType)):
         items = value if isinstance(value, (list, tuple, dict)) else getattr(value, "__dict__", ())
         for item in list(items.values() if isinstance(items, dict) else items)[:_MOST_ITEMS]:
-            yield from _contents(item, depth - 1)
+            yield from contents(item, depth - 1)

@@ -12,6 +12,7 @@ The finding names the cause where it can:
     layers in a Python list          nn.ModuleList(layers)
     a layer built in `forward`       build it in `__init__`
     a module or metric not moved     module.to(device)
+    a fixed GPU inside a replica     .to(x.device)
 
 `run` copies the stray tensor to the device at each use. A tensor that the operation writes to stays where it is, and
 the others come to it. Layers in a list are moved but still not trained, just as on the laptop.
@@ -26,9 +27,10 @@ from torch import Tensor
 from crosstrain.hooks.modules import ModuleMade
 from crosstrain.hooks.operations import Failure
 from crosstrain.hooks.optimizers import Stepped
+from crosstrain.hooks.replicas import Spread
 from crosstrain.hooks.requests import HOST
 from crosstrain.remedies import moving
-from crosstrain.rules import _owners, _words
+from crosstrain.rules import _owners, _pinned, _spreads, _words
 from crosstrain.rules._causes import find_cause
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
 from crosstrain.virtual.labels import Label, attach, read_label
@@ -38,6 +40,20 @@ from crosstrain.virtual.placement import place
 def watch(inspector: Inspector) -> None:
     inspector.listen(ModuleMade, _owners.note_built)
     inspector.listen(Stepped, lambda event: moving.settle_parameters(event.optimizer))
+    inspector.listen(_spreads.Starting, lambda event: _check_home(event.spread, inspector))
+
+
+def _check_home(spread: Spread, inspector: Inspector) -> None:
+    """`DataParallel` raises unless the whole module is on its first device."""
+    home, module = spread.devices[0], spread.module
+    tensors = (*module.parameters(), *module.buffers())
+    if (stray := next((t for t in tensors if _words.known_device(t) not in (None, home)), None)) is None:
+        return
+    message = f"`DataParallel` needs its module on {home}, the first of its devices, but finds a {stray.device} tensor"
+    notes = [_spreads.wrapped_here(spread), _words.origin(stray, "that tensor")]
+    explanation = Explanation(message, f'move the module first, with `.to("{home}")`', notes, type(module))
+    if remedy := inspector.report("device-mismatch", Fault(lambda: explanation, lambda: module.to(home))):
+        remedy()
 
 
 def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
@@ -48,6 +64,10 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     if not placement.strays:
         return None
     strays, device = placement.strays, placement.device
+    if replica := _pinned.replica_device(call):
+        if _pinned.is_torchs_doing(call, replica):
+            return None
+        strays, device = _pinned.elsewhere(call, replica), replica
     fresh = [stray for stray in strays if not _is_covered(stray, inspector)]
     for stray in strays:
         _blame(stray)
@@ -55,11 +75,11 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     stray = max(fresh or strays, key=lambda tensor: tensor.requires_grad and tensor.is_leaf)
 
     def explain() -> Explanation:
-        cause = find_cause(stray, device)
+        cause = _pinned.fixed_device_cause(stray, device) if replica else find_cause(stray, device)
         other = next((tensor for tensor in call.tensors() if tensor.device == device), None)
         notes = cause.notes
         # Where the other tensor came from helps only if the program put it there, and did not just compute it.
-        if other is not None and getattr(read_label(other), "moved", False):
+        if other is not None and not replica and getattr(read_label(other), "moved", False):
             notes.append(_words.origin(other, "the other tensor"))
         message = f"{_words.operation(call)} mixes a {device} tensor with a {stray.device} tensor"
         if call.name == "__getitem__" and stray is call.args[0]:

@@ -26,4 +26,18 @@ def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buff
     return [[tensor.cuda(index) for tensor in tensors] for index in devices]
 
 
-STAND_INS = {function.__name__: function for function in (_scatter, _gather, _broadcast, _broadcast_coalesced)}
+def _nccl_reduce(tensors: Sequence[Tensor], output: Tensor, *_options: Any) -> None:
+    output.copy_(sum(tensor.to(output.device) for tensor in tensors))
+
+
+def _nccl_all_reduce(tensors: Sequence[Tensor], outputs: Sequence[Tensor], *_options: Any) -> None:
+    total = torch.empty_like(tensors[0])
+    _nccl_reduce(tensors, total)
+    for output in outputs:
+        output.copy_(total)
+
+
+STAND_INS = {
+    function.__name__: function
+    for function in (_scatter, _gather, _broadcast, _broadcast_coalesced, _nccl_reduce, _nccl_all_reduce)
+}
