@@ -14,7 +14,7 @@ from crosstrain.cli.arguments import UsageError, parse
 def main() -> int:
     options = parse(sys.argv[1:])
     try:
-        if os.name != "posix" and options.command != "explain":
+        if os.name != "posix" and options.command not in ("env", "explain"):
             raise UsageError("crosstrain needs Linux or macOS; on Windows, use WSL")
         # Only the chosen command is loaded, so that `--help` and `explain` answer at once.
         status: int = importlib.import_module(f"crosstrain.cli.{options.command}").main(options)

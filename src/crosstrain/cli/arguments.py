@@ -9,9 +9,11 @@ import sys
 from collections.abc import Callable
 
 from crosstrain import rules
-from crosstrain.cli import ranks
+from crosstrain.cli import configuration, exit_codes, ranks
 from crosstrain.findings import notebooks
 from crosstrain.targets import MOST_DEVICES, TARGETS
+
+_FORMATS = ("text", "json", "sarif", "github")
 
 
 class UsageError(Exception):
@@ -43,7 +45,7 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     check.add_argument(
         "--scan-all", action="store_true", help="read every sample of every data set, however long it takes"
     )
-    check.add_argument("--format", choices=("text", "json"), default="text", help="the report's form (default: text)")
+    check.add_argument("--format", choices=_FORMATS, default="text", help="the report's form (default: text)")
     check.add_argument("--output", metavar="FILE", help="write the report here, not to standard output")
 
     run = _program_command(commands.add_parser, "run", "run a program on the real device, with its faults repaired")
@@ -58,10 +60,20 @@ def parse(arguments: list[str]) -> argparse.Namespace:
             flag, type=_rule_or_all, action="append", default=[], metavar="RULE|all", help=f"{verb} a rule's repair"
         )
 
+    summary = "list this machine's devices, drivers and libraries, and those that do not go together"
+    commands.add_parser("env", help=summary, description=summary).add_argument(
+        "--format", choices=("text", "json"), default="text", help="the report's form (default: text)"
+    )
+
     summary = "describe a rule, or list them all"
     commands.add_parser("explain", help=summary, description=summary).add_argument(
         "rule", nargs="?", type=_rule, metavar="RULE"
     )
+    if arguments[:1] in (["check"], ["fix"], ["run"]):
+        try:
+            configuration.apply(commands.choices, arguments[0])
+        except configuration.BadSettings as error:
+            parser.exit(exit_codes.USAGE, f"crosstrain {arguments[0]}: error: {error}\n")
     return parser.parse_args(arguments)
 
 

@@ -5,16 +5,24 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from crosstrain import rules
 from crosstrain.cli import exit_codes, ranks
 from crosstrain.cli.arguments import UsageError, program_command
+from crosstrain.findings import github, sarif, text
 from crosstrain.findings import report as reports
-from crosstrain.findings import text
 from crosstrain.launch.settings import Settings
 from crosstrain.launch.supervisor import rehearse
 
 _EXIT_CODES = {"pass": exit_codes.PASS, "fail": exit_codes.FAIL, "inconclusive": exit_codes.INCONCLUSIVE}
+_RENDERERS: dict[str, Callable[[reports.Report], str]] = {
+    "text": text.render,
+    "json": reports.Report.to_json,
+    "sarif": lambda report: sarif.render(report, rules.explanation),
+    "github": github.render,
+}
 
 
 def main(options: argparse.Namespace) -> int:
@@ -25,14 +33,14 @@ def main(options: argparse.Namespace) -> int:
     entries, ending = rehearse(command, settings_for(options), options.timeout, keep_stdout_free)
     report = report_for(options, entries, ending)
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if options.output:
         with open(options.output, "w", encoding="utf-8", errors="backslashreplace") as file:
-            file.write(report.to_json() if options.format == "json" else text.render(report))
+            file.write(_RENDERERS[options.format](report))
         print(f"crosstrain: {report.verdict}; the report is in {options.output}", file=sys.stderr)
-    elif options.format == "json":
-        sys.stdout.write(report.to_json())
+    elif options.format != "text":
+        sys.stdout.write(_RENDERERS[options.format](report))
     else:
-        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
         sys.stdout.write("\n" + text.render(report, colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
     return exit_codes.OWN_BUG if report.own_bug else _EXIT_CODES[report.verdict]
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from crosstrain.findings import notebooks
+from crosstrain.findings.ignores import is_ignored
 from crosstrain.findings.model import Finding, Note, merge
 
 SCHEMA = 1
@@ -67,7 +68,8 @@ def build(
     def notes(kind: str) -> list[Note]:
         return list(map(Note.parse, values(kind)))
 
-    findings = [finding for finding in merge(map(Finding.parse, values("finding"))) if finding.rule not in ignored]
+    merged = merge(map(Finding.parse, values("finding")))
+    findings = [finding for finding in merged if finding.rule not in ignored and not is_ignored(finding)]
     own_bug = next(iter(values("own_bug")), None)
     traceback = next(iter(values("traceback")), None)
     failing = {"error", "warning"} if strict else {"error"}
