@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from crosstrain.launch.budget.meter import SECOND, Meter, rank_in_group
 
@@ -21,7 +21,7 @@ _WORK_PER_TURN_IN_GROUP = SECOND // 200
 class Run:
     __slots__ = (
         *("_meter", "_progress_at_start", "_steps_seen", "_work_at_start", "accumulates"),
-        *("answered", "final", "length", "place", "skipped", "training_turns", "turns", "waited"),
+        *("answered", "errands", "final", "length", "place", "skipped", "training_turns", "turns", "waited"),
     )
 
     def __init__(self, meter: Meter, place: Hashable, length: int | None, accumulates: bool = False) -> None:
@@ -39,6 +39,8 @@ class Run:
         self.answered = False
         """Whether the source of the items went to its last one when asked."""
         self.skipped = 0
+        self.errands: list[Callable[[], bool]] = []
+        """Asked before the run is cut. One that answers True keeps it going for another turn."""
         self._meter = meter
         self._work_at_start = meter.work
         self._progress_at_start = meter.progress
@@ -65,6 +67,9 @@ class Run:
 
     @property
     def long_enough(self) -> bool:
+        return self._has_gone_far() and not any(errand() for errand in self.errands)
+
+    def _has_gone_far(self) -> bool:
         meter = self._meter
         if self.length is not None and self.length - self.turns < 2:
             return False
