@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,6 +28,8 @@ class Cause:
     key: Any
     help: str
     notes: list[Note | None]
+    facts: dict[str, Any] = field(default_factory=dict)
+    """For the source edit."""
 
 
 def find_cause(stray: Tensor, device: torch.device) -> Cause:
@@ -35,7 +37,9 @@ def find_cause(stray: Tensor, device: torch.device) -> Cause:
     if label and label.dropped_move:
         note = Note("`.to()` returns a copy, and the copy made here is dropped", label.dropped_move.location)
         help = "assign the result, as in `x = x.to(device)`; only modules move in place"
-        return Cause(_line(label.dropped_move), help, [note, _words.origin(stray, "the tensor")])
+        return Cause(
+            _line(label.dropped_move), help, [note, _words.origin(stray, "the tensor")], {"kind": "dropped-move"}
+        )
     return _held_by_a_module(stray, label, device) or _loose(stray, label)
 
 
@@ -72,7 +76,9 @@ def _unregistered_layers(attribute: Attribute) -> Cause:
     message = f"`self.{attribute.name}` is a Python {kind} of layers built here; `.to()` does not reach into it"
     replacement = "nn.ModuleDict" if isinstance(container, dict) else "nn.ModuleList"
     help = f"make `self.{attribute.name}` an `{replacement}`, which also gets its layers trained and saved"
-    return Cause((type(attribute.module), attribute.name), help, [Note(message, locate(built_at(attribute.found)))])
+    made = built_at(attribute.found)
+    facts = {**attribute.facts, "kind": "plain-container", "container": container, "made": made}
+    return Cause((type(attribute.module), attribute.name), help, [Note(message, locate(made))], facts)
 
 
 def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
@@ -80,7 +86,8 @@ def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
     if label and label.moved and label.site:
         note = Note(f"the module was moved to {label.device} here; modules move in place", label.site.location)
         help = "move it back afterwards, or leave it where it is and copy what you need, as in `tensor.cpu()`"
-        return Cause(_line(label.site), help, [note])
+        facts = {"kind": "module-moved-away", "move": label.site, "module": holders[0]}
+        return Cause(_line(label.site), help, [note], facts)
     # The largest part that is wholly on the wrong device is what the user forgot.
     parts = [part for holder in holders for part in holder.modules()]
     parts = [part for part in parts if any(tensor is source for tensor in movable_tensors(part))]
@@ -91,7 +98,9 @@ def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
         return Cause((type(parts[-1]), _line(label.site if label else None)), help, [late])
     module = max(whole, key=lambda part: sum(1 for _ in part.modules()))
     kind, site = type(module).__name__, built_at(module)
+    facts = {"kind": "module-not-moved", "module": module}
     if site and is_running(site):
+        facts["kind"] = "layer-in-forward"
         message = f"this `{kind}` is built on {source.device} in `{site.code.co_name}`, anew at every call"
         help = "build the layer once, in `__init__`, so that it moves with the model and is trained"
     elif len(whole) < len(parts):
@@ -100,7 +109,7 @@ def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
     else:
         message = f"this `{kind}` was built on {source.device} and never moved"
         help = "add `.to(device)` where it is built"
-    return Cause(_line(site) or type(module), help, [Note(message, locate(site))])
+    return Cause(_line(site) or type(module), help, [Note(message, locate(site))], facts)
 
 
 def _plain_tensor(attribute: Attribute) -> Cause:
@@ -117,14 +126,14 @@ def _plain_tensor(attribute: Attribute) -> Cause:
     note = Note(
         f"`self.{name}` {made}; `.to()` does not move plain attributes", locate(site or built_at(attribute.module))
     )
-    return Cause((type(attribute.module), name), help, [note])
+    return Cause((type(attribute.module), name), help, [note], attribute.facts)
 
 
 def _loose(stray: Tensor, label: Label | None) -> Cause:
     name = _words.name(stray, "")
     help = f"move it first, as in `{name.strip('`') or 'x'}.to(device)`"
     if label is None or label.site is None:
-        return Cause(None, help, [])
+        return Cause(None, help, [], {"kind": "loose"})
     root, maker = label.root
     notes = [_words.origin(stray, f"the {label.device} tensor")]
     if root and _line(root) != _line(label.site):
@@ -133,4 +142,4 @@ def _loose(stray: Tensor, label: Label | None) -> Cause:
         help = "keep it on the device; `.cpu()` and casts such as `.type(torch.LongTensor)` move it, `.long()` does not"
     elif maker in _FACTORIES and root and root.code is label.site.code and root.code.co_name != "<module>":
         help = "make it where it is used, with `device=x.device` for a tensor `x` that is there already"
-    return Cause((_line(user_site()), _line(label.site)), help, notes)
+    return Cause((_line(user_site()), _line(label.site)), help, notes, {"kind": "loose"})

@@ -187,4 +187,6 @@ def fixed_device_cause(stray: Tensor, device: torch.device) -> Cause:
     label, first = min(known, key=lambda pair: pair[0].serial, default=(None, stray))
     note = _words.origin(first, "the tensor", f", but this replica runs on {device}")
     help = "follow the input, with `device=x.device` or `.to(x.device)`: each replica has a device of its own"
-    return Cause(label and label.site and (label.site.code, label.site.line), help, [note])
+    return Cause(
+        label and label.site and (label.site.code, label.site.line), help, [note], {"kind": "loose", "replica": True}
+    )

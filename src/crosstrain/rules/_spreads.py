@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from crosstrain.findings.model import Note
+from crosstrain.findings.model import Note, Severity
 from crosstrain.findings.sites import locate
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.replicas import Spread
@@ -73,7 +73,10 @@ def watch(inspector: Inspector) -> None:
 
 def report(inspector: Inspector, rule: str, spread: Spread, fault: Fault, cure: Cure = with_own_state) -> None:
     """Report a fault, and have the call made again with `cure` if that is allowed."""
-    is_allowed = inspector.report(rule, replace(fault, remedy=lambda: None))
+    explanation = fault.explain()
+    if cure is with_own_state and not explanation.facts:
+        explanation = replace(explanation, facts=facts(spread))
+    is_allowed = inspector.report(rule, replace(fault, explain=lambda: explanation, remedy=lambda: None))
     # A second call has side effects, which a rehearsal must not risk on a program that may be right.
     if is_allowed and (fault.severity == "error" or not inspector.is_rehearsal):
         prescribe(spread, cure)
@@ -89,13 +92,19 @@ def prescribe_for(module: nn.Module) -> None:
     _cures.setdefault(module, with_own_state)
 
 
-def plain(explanation: Explanation) -> Fault:
-    return Fault(lambda: explanation, variant=explanation.cause or explanation.location)
+def plain(explanation: Explanation, severity: Severity = "error") -> Fault:
+    return Fault(lambda: explanation, variant=explanation.cause or explanation.location, severity=severity)
 
 
 def wrapped_here(spread: Spread, detail: str = "") -> Note | None:
     site = built_at(spread.wrapper) if spread.wrapper is not None else spread.site
     return site and Note(f"the model is spread over {len(spread.devices)} devices here{detail}", locate(site))
+
+
+def facts(spread: Spread, kind: str = "replica-state", **more: Any) -> dict[str, Any]:
+    """For the source edit. `replica-state` is whatever `crosstrain.nn.DataParallel` cures."""
+    is_torchs = type(spread.wrapper) is nn.DataParallel
+    return {"kind": kind, "wrapper": built_at(spread.wrapper) if is_torchs else None, **more}
 
 
 def sizes(spread: Spread) -> list[int]:

@@ -51,7 +51,9 @@ def _check_home(spread: Spread, inspector: Inspector) -> None:
         return
     message = f"`DataParallel` needs its module on {home}, the first of its devices, but finds a {stray.device} tensor"
     notes = [_spreads.wrapped_here(spread), _words.origin(stray, "that tensor")]
-    explanation = Explanation(message, f'move the module first, with `.to("{home}")`', notes, type(module))
+    facts = {"kind": "module-not-moved", "module": module, "stray": stray, "device": str(home)}
+    help = f'move the module first, with `.to("{home}")`'
+    explanation = Explanation(message, help, notes, type(module), facts=facts)
     if remedy := inspector.report("device-mismatch", Fault(lambda: explanation, lambda: module.to(home))):
         remedy()
 
@@ -84,7 +86,8 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
         message = f"{_words.operation(call)} mixes a {device} tensor with a {stray.device} tensor"
         if call.name == "__getitem__" and stray is call.args[0]:
             message = f"a {stray.device} tensor is indexed with a {device} tensor"
-        return Explanation(message, cause.help, notes, cause.key)
+        facts = {**cause.facts, "stray": stray, "device": str(device)}
+        return Explanation(message, cause.help, notes, cause.key, facts=facts)
 
     def remedy() -> Any:
         result = moving.run_together(call, strays, device)

@@ -1,9 +1,9 @@
 """What `nn.DataParallel` gathers is not what the module returns on one device.
 
-It joins the replicas' tensors along the dimension that it split. A loss becomes a vector with an entry for each replica,
-on which `backward()` and `item()` raise: take its `.mean()`. A tensor whose samples lie along another dimension, such as
-a recurrent state, is joined along the wrong one: transpose it before it is returned. Numbers, strings and data classes
-cannot be gathered at all.
+It joins the replicas' tensors along the dimension that it split. A loss becomes a vector with an entry for each
+replica, on which `backward()` and `item()` raise: take its `.mean()`. A tensor whose samples lie along another
+dimension, such as a recurrent state, is joined along the wrong one: transpose it before it is returned. Numbers,
+strings and data classes cannot be gathered at all.
 
 `run` takes the mean of such a vector, or the sum if the replicas' last operation was a sum. It gathers other objects
 with `crosstrain.nn.DataParallel`. A tensor that is joined along the wrong dimension has no repair.
@@ -49,7 +49,7 @@ def watch(inspector: Inspector) -> None:
         call = event.call
         is_implicit = call.name == "backward" and call.argument(1, "gradient", call.kwargs.get("grad_tensors")) is None
         if is_implicit and call.args and (gathered := _source(loss := call.args[0])):
-            fault = Fault(lambda: _explain("`backward`", gathered), lambda: _reduced(loss, gathered))
+            fault = Fault(lambda: _explain("`backward`", loss, gathered), lambda: _reduced(loss, gathered))
             if remedy := inspector.report(_RULE, fault):
                 event.call = call.with_argument(0, "self", remedy())
 
@@ -101,11 +101,15 @@ def _reduced(vector: Tensor, gathered: _Gathered) -> Tensor:
     return vector.sum() if gathered.reductions[0] == "sum" or not vector.is_floating_point() else vector.mean()
 
 
-def _explain(operation: str, gathered: _Gathered) -> Explanation:
+def _explain(operation: str, vector: Tensor, gathered: _Gathered) -> Explanation:
     message = f"{operation} needs one value, but gets one from each of {gathered.replicas} replicas"
     note = Note("the replicas' scalars are gathered into a vector here", locate(gathered.site))
     return Explanation(
-        message, f"take its `.{gathered.reductions[0]}()` first", [note, gathered.wrapped], gathered.site
+        message,
+        f"take its `.{gathered.reductions[0]}()` first",
+        [note, gathered.wrapped],
+        gathered.site,
+        facts={"kind": "gathered-loss", "loss": vector, "reduction": gathered.reductions[0]},
     )
 
 
@@ -114,7 +118,7 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     if call.name not in _READS_ONE_VALUE or not (gathered := _source(call.args[0])):
         return None
     return Fault(
-        lambda: _explain(_words.operation(call), gathered),
+        lambda: _explain(_words.operation(call), call.args[0], gathered),
         lambda: call.with_argument(0, "self", _reduced(call.args[0], gathered)).run(),
     )
 

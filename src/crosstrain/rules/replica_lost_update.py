@@ -1,8 +1,8 @@
 """What a replica of `nn.DataParallel` assigns to an attribute is lost.
 
 Replicas are made anew at each call and then dropped, so `self.steps += 1` or `self.features = x` in `forward` never
-reaches the module. Nothing is raised: a counter stays at zero, a running average never moves, and a loss that is kept on
-the module is stale. With one device there are no replicas, and the same code works.
+reaches the module. Nothing is raised: a counter stays at zero, a running average never moves, and a loss that is kept
+on the module is stale. With one device there are no replicas, and the same code works.
 
 It is an error once the program reads the value that was not updated. An attribute that is only used within one call is
 fine, and so is a cached tensor. Writing to a buffer in place lasts only for the first replica: a total then misses the
@@ -45,6 +45,7 @@ class _Lost:
     root: weakref.ref[nn.Module]
     home: torch.device
     stale: Any
+    facts: dict[str, Any]
     is_merged: bool = False
 
     def merge(self, module: nn.Module, name: str) -> None:
@@ -92,7 +93,9 @@ def _note_lost(spread: Spread, is_merged: bool = False) -> None:
         stale = _held(module, name)
         if not isinstance(values[0], (nn.Module, nn.Parameter, torch.device)) and not _same(values[0], stale):
             root, home = weakref.ref(spread.module), spread.devices[0]
-            lost = _Lost(values, sizes, sites[0], wrapped_here(spread), root, home, stale, is_merged)
+            lost = _Lost(
+                values, sizes, sites[0], wrapped_here(spread), root, home, stale, _spreads.facts(spread), is_merged
+            )
             _lost.setdefault(module, {})[name] = lost
             attribute_reads.ask_for(type(module), name)
 
@@ -124,7 +127,7 @@ def _judge_read(module: nn.Module, name: str, inspector: Inspector) -> None:
     notes = [Note(f"`{name}` is read here, without that update", site.location), lost.wrapped]
     message = f"`{name}` is assigned in a replica, so the module never gets the new value"
     explanation = Explanation(
-        message, _HELP, notes[site.line == lost.site.line :], (type(module), name), lost.site.location
+        message, _HELP, notes[site.line == lost.site.line :], (type(module), name), lost.site.location, facts=lost.facts
     )
     fault = Fault(lambda: explanation, lambda: lost.merge(module, name), variant=name, severity=severity)
     if current:
@@ -158,7 +161,7 @@ def _warn_of_partial_totals(spread: Spread, inspector: Inspector) -> None:
                 message = f"only the first replica's additions to `{name}` last, so it misses the others' samples"
                 location = Location(os.path.abspath(write.file), write.line)
                 explanation = Explanation(message, _HELP, [wrapped_here(spread)], (type(module), name), location)
-                _spreads.report(inspector, _RULE, spread, Fault(lambda: explanation, variant=name, severity="warning"))
+                _spreads.report(inspector, _RULE, spread, _spreads.plain(explanation, "warning"))
 
 
 def _rebound(spread: Spread) -> set[tuple[nn.Module, str]]:

@@ -12,8 +12,8 @@ dicts. So it goes wrong with:
 Cutting a sequence in time often raises nothing, and trains a wrong model. `check` notices it where one of torch's
 recurrent or attention layers gets the cut sequence.
 
-`run` uses `crosstrain.nn.DataParallel` where that can split the inputs, and otherwise gives the whole batch to the first
-device, as on the laptop.
+`run` uses `crosstrain.nn.DataParallel` where that can split the inputs, and otherwise gives the whole batch to the
+first device, as on the laptop.
 """
 
 from __future__ import annotations
@@ -51,7 +51,14 @@ def watch(inspector: Inspector) -> None:
             message = f"the input is split along dimension {spread.dim}, which this layer takes for time"
             help = f"split along the samples, with `dim={1 - spread.dim}`, or mend the layer's `batch_first`"
             notes = [wrapped_here(spread, f"; each replica gets {steps} steps of all {samples} sequences")]
-            explanation = Explanation(message, help, notes, _cause(spread), locate(user_site() or spread.site))
+            explanation = Explanation(
+                message,
+                help,
+                notes,
+                _cause(spread),
+                locate(user_site() or spread.site),
+                facts=_spreads.facts(spread, "scatter-axis", dim=1 - spread.dim),
+            )
             _spreads.report(inspector, _RULE, spread, plain(explanation), on_one_device)
 
     def crashed(event: Crashed) -> None:

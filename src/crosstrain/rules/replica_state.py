@@ -52,9 +52,7 @@ def watch(inspector: Inspector) -> None:
             help = f"go over the parameters outside the replicated module; {USE_OURS}"
             message = f"{_NO_PARAMETERS}, so this sees none of them"
             explanation = Explanation(message, help, [wrapped_here(event.spread)], location=site.location)
-            _spreads.report(
-                inspector, _RULE, event.spread, Fault(lambda: explanation, severity="warning", variant=site)
-            )
+            _spreads.report(inspector, _RULE, event.spread, plain(explanation, "warning"))
 
     def crashed(event: Crashed) -> None:
         spread, error = event.spread, event.error
@@ -86,7 +84,9 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
         return None
     message = f"in the replica on {replica.device}, {_words.operation(call)} is given a {strays[0].device} tensor"
     location = locate(user_site() or spread.site)
-    explanation = Explanation(message, cause.help, [*cause.notes, wrapped_here(spread)], cause.key, location)
+    explanation = Explanation(
+        message, cause.help, [*cause.notes, wrapped_here(spread)], cause.key, location, facts=_spreads.facts(spread)
+    )
 
     def remedy() -> object:
         _spreads.prescribe(spread)

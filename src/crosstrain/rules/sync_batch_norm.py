@@ -1,12 +1,12 @@
 """torch's `SyncBatchNorm` refuses this device, or does not synchronise on it.
 
-In a process group it raises for the CPU, Apple GPUs and TPUs, and `DistributedDataParallel` refuses to wrap it on the CPU.
-Lightning's `sync_batchnorm=True` uses the same layer. On Gaudi it depends on the versions: torch 2.1 refuses it and
-torch 2.13 does not; Gaudi software 1.19 has its kernels in lazy mode only, and later releases are unconfirmed. Between
-the replicas of `nn.DataParallel` it is plain batch norm.
+In a process group it raises for the CPU, Apple GPUs and TPUs, and `DistributedDataParallel` refuses to wrap it on the
+CPU. Lightning's `sync_batchnorm=True` uses the same layer. On Gaudi it depends on the versions: torch 2.1 refuses it
+and torch 2.13 does not; Gaudi software 1.19 has its kernels in lazy mode only, and later releases are unconfirmed.
+Between the replicas of `nn.DataParallel` it is plain batch norm.
 
-`crosstrain.nn.SyncBatchNorm` has the same arguments and state dict, and works with any device and backend. `run` does its
-computation in place of torch's.
+`crosstrain.nn.SyncBatchNorm` has the same arguments and state dict, and works with any device and backend. `run` does
+its computation in place of torch's.
 """
 
 from __future__ import annotations
@@ -67,4 +67,8 @@ def _judge(layer: nn.SyncBatchNorm, kind: str) -> Fault | None:
         message = "torch's `SyncBatchNorm` works on Gaudi only with some versions: torch 2.1 refuses hpu tensors"
         if target.version != "1.19":
             message += f", and its kernels are unconfirmed for Gaudi software {target.version} in {target.mode} mode"
-    return Fault(lambda: Explanation(message, help, (), kind, locate(built_at(layer))), lambda: None, severity=severity)
+    return Fault(
+        lambda: Explanation(message, help, (), kind, locate(built_at(layer)), facts={"kind": _RULE}),
+        lambda: None,
+        severity=severity,
+    )

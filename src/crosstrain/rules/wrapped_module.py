@@ -4,7 +4,8 @@ The wrapper keeps the model in `.module`. So each key of its state dict starts w
 model: loading raises, or with `strict=False` silently loads nothing. And the model's own attributes and methods are not
 the wrapper's. A program that wraps its model only when it finds several devices meets neither on a laptop.
 
-Save and load `model.module.state_dict()`, and write `model.module.name`. `run` matches the keys, and passes attributes on.
+Save and load `model.module.state_dict()`, and write `model.module.name`. `run` matches the keys, and passes attributes
+on.
 """
 
 from __future__ import annotations
@@ -43,10 +44,13 @@ def watch(inspector: Inspector) -> None:
         else:
             help = "load into `model.module`, or load before the model is wrapped"
             note = Note("the model is wrapped here", locate(site)) if (site := built_at(event.module)) else None
+        facts = {"kind": "state-prefix", "saved": saved.get("at"), "has_prefix": len(old) > len(new)}
         # A program that keeps the result may be about to try other keys.
         is_heeded = not event.error and "POP_TOP" not in _instructions_from(user_site())[1:3]
         fault = Fault(
-            lambda: Explanation(message, help, [note]), lambda: None, severity="warning" if is_heeded else "error"
+            lambda: Explanation(message, help, [note], facts=facts),
+            lambda: None,
+            severity="warning" if is_heeded else "error",
         )
         if inspector.report(_RULE, fault):
             event.instead = OrderedDict((renamed.get(key, key), value) for key, value in event.state.items())
