@@ -48,26 +48,18 @@ class Finding:
     facts: dict[str, Any] = field(default_factory=dict, kw_only=True, compare=False, repr=False)
     """What a source edit needs to know; see facts.py."""
     subject: str = field(default="", kw_only=True)
-    """Tells apart the findings of one rule on one line."""
+    """Tells apart the findings of one rule on one line, such as two removed arguments."""
     notes: tuple[Note, ...] = ()
     repair: Repair = "none"
     rank: int = field(default_factory=lambda: next(iter(own_rank), 0))
     ranks: tuple[int, ...] = field(default_factory=lambda: tuple(own_rank))
     """Every rank that met the fault, of which `rank` is the lowest. Empty in a program of one process."""
-    subject: str = ""
-    """Tells apart findings of one rule at one line, such as two removed arguments."""
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Equal for one fault that several processes found."""
         places = [self.location, *(note.location for note in self.notes[:1])]
-        return (
-            self.rule,
-            self.severity,
-            self.subject,
-            self.subject,
-            *((place.file, place.line) for place in places if place),
-        )
+        return (self.rule, self.severity, self.subject, *((place.file, place.line) for place in places if place))
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Finding:
