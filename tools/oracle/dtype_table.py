@@ -16,7 +16,9 @@ _KNOWN = {"bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float6
 # No recording tries the second of each pair.
 _ALIKE = (("int32", "int8"), ("int32", "int16"), ("complex64", "complex128"))
 # Whether these work hangs on an argument. virtual/kernels/dtypes.py decides.
-_CONDITIONAL = {"einsum", "inner", "tensordot", "norm", "fmod", "remainder", "floor_divide", "div", "scatter_reduce"}
+_CONDITIONAL = set(
+    "div einsum floor_divide fmod inner logcumsumexp matmul norm remainder scatter_reduce tensordot".split()
+)
 
 Support = dict[tuple[str, str], set[tuple[bool, bool]]]
 """For an operator and a dtype: whether the CPU and CUDA took it, in each piece of evidence."""

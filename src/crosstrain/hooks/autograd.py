@@ -21,8 +21,33 @@ class Backward:
     """A backward pass has ended."""
 
 
+@dataclass
+class Packing:
+    """A hook of the program's is about to be given a tensor that autograd saves. `after` is called when it returns."""
+
+    tensor: Any
+    after: Callable[[], object] | None = None
+
+
 def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
-    from torch import Tensor
+    from torch import Tensor, nn
+
+    def fit(gradient: Any, marked: Any, complaint: str) -> Any:
+        """A gradient that the program supplies must be where its tensor is."""
+        found = mark(gradient) if type(gradient) is Tensor else None
+        if found is None or marked is None or found.device == marked.device:
+            return gradient
+        return _misplaced(gradient, marked.device, complaint)
+
+    def fit_all(gradients: tuple[Any, ...], marks: list[Any], complaint: str) -> tuple[Any, ...]:
+        if len(gradients) < len(marks):
+            return gradients
+        # The engine itself moves a 0-dim gradient.
+        fitted = (
+            fit(gradient, marked, f"{complaint} at index {index}") if getattr(gradient, "ndim", 0) else gradient
+            for index, (gradient, marked) in enumerate(zip(gradients, marks, strict=False))
+        )
+        return (*fitted, *gradients[len(marks) :])
 
     def adopt_all(gradients: Any, marks: list[Any]) -> tuple[Any, ...]:
         if len(gradients) != len(marks):
@@ -34,6 +59,8 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
 
     def engine(original: Callable[..., Any]) -> Callable[..., Any]:
         def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+            if len(args) > 1:
+                args = (args[0], fit_all(tuple(args[1]), mark_all(args[0]), "invalid gradient"), *args[2:])
             gradients = original(*args, **kwargs)
             emit(Backward())
             inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
@@ -52,7 +79,8 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
 
             @functools.wraps(hook)
             def adopting(gradient: Tensor | None) -> Any:
-                return hook(*adopt_all([gradient], [marked if leaf is None else mark(leaf)]))
+                home = marked if leaf is None else mark(leaf)
+                return fit(hook(*adopt_all([gradient], [home])), home, "a hook has changed the type of its gradient")
 
             adopting.adopts_gradients = True  # type: ignore[attr-defined]
             return original(self, adopting)
@@ -60,12 +88,19 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
         return register_hook
 
     def function_apply(original: Any) -> Any:
+        plain = (Tensor, nn.Parameter)
+
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
             result = original.__func__(cls, *args, **kwargs)
             outputs = result if isinstance(result, tuple) else (result,)
             for output in outputs:
                 if isinstance(output, Tensor) and hasattr(output.grad_fn, "_forward_cls"):
-                    output.grad_fn._crosstrain_outputs = mark_all(outputs)  # type: ignore[union-attr]
+                    node: Any = output.grad_fn
+                    node._crosstrain_outputs = mark_all(outputs)
+                    if not _is_torchs(cls):
+                        node._crosstrain_inputs = mark_all(
+                            a if type(a) in plain and a.requires_grad else None for a in args
+                        )
                     break
             return result
 
@@ -73,7 +108,11 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
 
     def function_backward(original: Callable[..., Any]) -> Callable[..., Any]:
         def apply(self: Any, *gradients: Any) -> Any:
-            return original(self, *adopt_all(gradients, getattr(self, "_crosstrain_outputs", [])))
+            result = original(self, *adopt_all(gradients, getattr(self, "_crosstrain_outputs", [])))
+            complaint = f"Function {type(self).__name__} returned an invalid gradient"
+            is_several = isinstance(result, tuple)
+            fitted = fit_all(result if is_several else (result,), getattr(self, "_crosstrain_inputs", []), complaint)
+            return fitted if is_several else fitted[0]
 
         return apply
 
@@ -82,15 +121,55 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
     patches.replace("torch.autograd.function:Function.apply", function_apply)
     patches.replace("torch.autograd.function:BackwardCFunction.apply", function_backward)
     patches.replace("torch.autograd.graph:saved_tensors_hooks.__init__", _watch_packing)
+    patches.replace("torch.utils.checkpoint:_allowed_determinism_checks_to_fns", _blind_to_devices)
+
+
+def _is_torchs(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("torch.")
+
+
+def _misplaced(gradient: Any, device: Any, complaint: str) -> Any:
+    """Fail as an operation on two tensors does, so that the same rule and remedy apply."""
+    import torch
+
+    from crosstrain.hooks.operations import as_operation, watching
+
+    @as_operation
+    def backward(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+        if gradient.device != tensor.device:
+            raise RuntimeError(f"{complaint} - expected device {tensor.device} but got {gradient.device}")
+        return gradient
+
+    with watching():
+        return backward(torch.empty(0, device=device), gradient)
 
 
 def _watch_packing(original: Callable[..., None]) -> Callable[..., None]:
-    from crosstrain.hooks.operations import watching
-
     def __init__(self: Any, pack_hook: Callable[..., Any], unpack_hook: Callable[..., Any]) -> None:
-        # Packing happens inside an operation, where the mode is off. torch's own hooks need no device.
-        if not getattr(pack_hook, "__module__", "").startswith("torch."):
-            pack_hook = watching()(pack_hook)
-        original(self, pack_hook, unpack_hook)
+        # A checkpoint keeps nothing of what it packs, and so needs no device.
+        is_checkpoint = type(self).__module__ == "torch.utils.checkpoint"
+        original(self, pack_hook if is_checkpoint else functools.partial(_pack, pack_hook), unpack_hook)
 
     return __init__
+
+
+def _pack(hook: Callable[[Any], Any], tensor: Any) -> Any:
+    import torch
+
+    from crosstrain.hooks.operations import watching
+
+    emit(event := Packing(tensor))
+    try:
+        # Packing happens inside an operation, where the mode is off.
+        with torch._C._EnableTorchFunction(), watching():
+            return hook(tensor)
+    finally:
+        if event.after:
+            event.after()
+
+
+def _blind_to_devices(checks: dict[str, Callable[[Any], Any]]) -> dict[str, Callable[[Any], Any]]:
+    """A checkpoint compares what it saved inside an operation, with the mode off, to what it recomputes outside."""
+    from crosstrain.hooks.operations import watching
+
+    return {name: watching(False)(check) for name, check in checks.items()}

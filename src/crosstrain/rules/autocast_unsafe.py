@@ -21,5 +21,6 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     explanation = Explanation(
         f"{_words.operation(failure.call)} is refused under CUDA's autocast",
         "drop the sigmoid, and use `binary_cross_entropy_with_logits` or `nn.BCEWithLogitsLoss`",
+        facts={"kind": "outside-autocast"},
     )
     return Fault(lambda: explanation, lambda: casting.run_in_full_precision(failure.call))

@@ -10,6 +10,7 @@ Cast one operand to the other's dtype. `run` casts to the dtype of the tensor wr
 from __future__ import annotations
 
 import re
+from typing import Any
 
 import torch
 
@@ -39,6 +40,12 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
             f"{_words.operation(call)} mixes a {wanted} tensor with a {given} tensor",
             f"cast the {given} tensor with `.to(other.dtype)`",
             [_words.origin(odd, f"the {given} tensor", under), _words.origin(anchor, f"the {wanted} tensor")],
+            facts={"kind": "cast", "stray": odd, "like": anchor},
         )
 
-    return Fault(explain, lambda: casting.cast(call, anchor.dtype).run())
+    def remedy() -> Any:
+        result = casting.cast(call, anchor.dtype).run()
+        # On the CPU these give the dtype of their input, which the next layer then expects.
+        return result.to(floats[0].dtype) if call.name in ("layer_norm", "group_norm") else result
+
+    return Fault(explain, remedy)

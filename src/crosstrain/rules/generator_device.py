@@ -9,6 +9,8 @@ does the latter, which gives the numbers that the laptop gave.
 
 from __future__ import annotations
 
+import torch
+
 from crosstrain.hooks.operations import Failure
 from crosstrain.remedies import moving
 from crosstrain.rules import _words
@@ -20,8 +22,10 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     generator = call.kwargs.get("generator")
     if generator is None or "device type for generator" not in str(failure.error):
         return None
+    wanted = call.kwargs.get("device") or next((tensor.device for tensor in call.tensors()), torch.get_default_device())
     explanation = Explanation(
         f"{_words.operation(call)} is given a {generator.device} generator for another device",
         "make the generator on the tensor's device, with `torch.Generator(device=...)`, or draw on the generator's",
+        facts={"kind": "generator", "device": str(wanted)},
     )
     return Fault(lambda: explanation, lambda: moving.run_elsewhere(call, generator.device))

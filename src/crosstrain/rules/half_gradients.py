@@ -27,6 +27,7 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
             "`GradScaler` does not unscale the gradients of float16 parameters",
             "keep the trained parameters in float32; autocast narrows each operation by itself",
             [_words.origin(narrow, "a float16 parameter")],
+            facts={"kind": "half-parameters", "parameter": narrow},
         )
 
     return Fault(explain, bypass=call.with_argument(4, "allow_fp16", True).run)

@@ -41,8 +41,11 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
         return Explanation(
             f"{_words.operation(call)} is given a number beyond {name}'s limit of {limit:g}",
             "use `torch.finfo(x.dtype).min` or `.max` in its place",
-            [_words.origin(tensor, f"the {name} tensor") for tensor in operands[:1] if tensor.dtype in HALF_DTYPES],
+            [_words.origin(tensor, f"the {name} tensor") for tensor in operands if tensor.dtype in HALF_DTYPES][:1],
+            facts={"kind": "overflow", "dtype": name},
         )
 
-    args = (*call.args[:1], *map(fit, call.args[1:]))
+    args = tuple(
+        value if isinstance(value, torch.Tensor) and not i else fit(value) for i, value in enumerate(call.args)
+    )
     return Fault(explain, Call(call.func, args, {key: fit(value) for key, value in call.kwargs.items()}).run)

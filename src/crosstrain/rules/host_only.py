@@ -45,7 +45,10 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     def explain() -> Explanation:
         general = (f"{_words.operation(call)} takes this argument from the host only, not from {{}}", "add `.cpu()`")
         message, help = _KNOWN.get(call.name, general)
-        return Explanation(message.format(tensors[0].device), help, [_words.origin(tensors[0], "the tensor")])
+        notes = [_words.origin(tensors[0], "the tensor")]
+        return Explanation(
+            message.format(tensors[0].device), help, notes, facts={"kind": "to-host", "stray": tensors[0]}
+        )
 
     def remedy() -> Any:
         if call.name == "pin_memory":

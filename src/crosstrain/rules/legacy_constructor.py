@@ -31,5 +31,6 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     explanation = Explanation(
         f"a typed constructor cannot make a tensor on {device}",
         "write `torch.tensor(data, dtype=..., device=device)`, or `tensor.to(dtype)` for a cast",
+        facts={"kind": "legacy-constructor"},
     )
     return Fault(lambda: explanation, remedy)

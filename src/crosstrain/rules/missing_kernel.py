@@ -12,7 +12,9 @@ import re
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from crosstrain.hooks.calls import Call
 from crosstrain.hooks.operations import Failure
 from crosstrain.hooks.requests import HOST
 from crosstrain.remedies import casting, moving
@@ -21,13 +23,16 @@ from crosstrain.rules._inspector import Explanation, Fault, Inspector
 
 _NO_KERNEL = re.compile(
     r"not implemented for '|cuFFT|Unsupported dtype|from the 'CUDA' backend|unable to find an engine|getCudnnDataType"
-    r"|Low precision dtypes not supported|Tensor is not supported|No available kernel"
+    r"|Low precision dtypes not supported|Tensor is not supported|only supported for half, float and double"
+    r"|must be either float or double|Expected both inputs to be Half, Float or Double"
 )
 _NARROW = (*casting.HALF_DTYPES, torch.complex32)
 
 
 def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     call = failure.call
+    if call.name == "scaled_dot_product_attention" and "No available kernel" in str(failure.error):
+        return _no_attention_backend(call)
     if not _NO_KERNEL.search(str(failure.error)) or not (operands := _words.on_accelerator(call)):
         return None
     narrow = [tensor for tensor in operands if tensor.dtype in _NARROW]
@@ -42,12 +47,26 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
             f"CUDA has no {_words.operation(call)} for {dtype}{size}",
             "cast with `.float()` first" + ("" if narrow else ", or compute this on the host with `.cpu()`"),
             [_words.origin(culprit, f"the {dtype} tensor")],
+            facts={"kind": "widen", "stray": culprit} if narrow else {"kind": "on-host"},
         )
 
     def remedy() -> Any:
         return casting.run_in_full_precision(call) if narrow else moving.run_elsewhere(call, HOST)
 
     return Fault(explain, None if narrow and call.written() else remedy)
+
+
+def _no_attention_backend(call: Call) -> Fault:
+    def explain() -> Explanation:
+        dtype = _words.dtype_name(call.tensors()[0].dtype)
+        mask = "" if call.argument(3, "attn_mask") is None else " with a mask"
+        return Explanation(
+            f"none of the attention backends that are enabled takes {dtype}{mask}",
+            "enable `SDPBackend.EFFICIENT_ATTENTION` or `SDPBackend.MATH` too; flash attention needs half precision, "
+            "and takes no mask",
+        )
+
+    return Fault(explain, sdpa_kernel(SDPBackend.MATH)(call.run))
 
 
 def _works_on_the_host(failure: Failure) -> bool:

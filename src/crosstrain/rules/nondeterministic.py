@@ -41,6 +41,7 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
                 Note("it fails in this backward pass", locate(user_site())) if forward else None,
             ],
             location=locate(forward),
+            facts={"kind": "nondeterministic", "required": _required[-1] if _required else None},
         )
 
     return Fault(explain, bypass=(lambda: None) if forward else None, variant=forward)

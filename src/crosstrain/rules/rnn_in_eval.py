@@ -39,6 +39,7 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
                 Note("evaluation mode was set here", locate(_last_eval[0])) if _last_eval else None,
                 Note("the layer ran here", forward.location) if forward else None,
             ],
+            facts={"kind": "train-mode", "eval": _last_eval[0] if _last_eval else None, "forward": forward},
         )
 
     return Fault(explain, bypass=lambda: None)

@@ -13,7 +13,6 @@ CUDNN_VERSION = 91900
 TARGET = Target(
     kind="cuda",
     title="CUDA",
-    noun="CUDA GPU",
     software="CUDA",
     versions={CUDA_VERSION: "eager"},
     memory_bytes=MEMORY_BYTES,

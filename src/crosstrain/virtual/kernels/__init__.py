@@ -8,7 +8,19 @@ from typing import Any
 from torch._C import _get_deterministic_algorithms, _is_any_autocast_enabled
 
 from crosstrain.hooks.calls import Call
-from crosstrain.virtual.kernels import asserts, attention, autocast, determinism, dtypes, fft, overflow, recurrent, wide
+from crosstrain.virtual.kernels import (
+    asserts,
+    attention,
+    autocast,
+    determinism,
+    dtypes,
+    fft,
+    mixtures,
+    overflow,
+    recurrent,
+    saving,
+    wide,
+)
 
 Kernel = Callable[[Call], Any]
 
@@ -16,6 +28,10 @@ _KERNELS: dict[str, Kernel] = {
     **dict.fromkeys(wide.SLOW_IN_HALF, wide.run_if_narrow),
     **dict.fromkeys(fft.OPERATORS, fft.run),
     **dict.fromkeys(recurrent.OPERATORS, recurrent.run),
+    **dict.fromkeys(overflow.FILLS, overflow.fill),
+    **dict.fromkeys(mixtures.ONE_DTYPE, mixtures.require_one_dtype),
+    "batch_norm": mixtures.batch_norm,
+    "where": overflow.where,
     "scaled_dot_product_attention": attention.run,
 }
 # Each looks at an error of the CPU's. It raises what CUDA raises, gives a way to compute the call, or gives None.
@@ -23,6 +39,10 @@ _RECOVERIES = (asserts.recover, overflow.recover, dtypes.recover)
 
 
 def run(call: Call) -> Any:
+    return saving.run(call, _run) if saving.innermost_hooks() else _run(call)
+
+
+def _run(call: Call) -> Any:
     if _get_deterministic_algorithms():
         return determinism.run(call, _cast_and_compute)
     return _cast_and_compute(call)

@@ -1,26 +1,29 @@
-"""`scaled_dot_product_attention`, whose CUDA backends the program may have narrowed down to ones that the CPU lacks."""
+"""`scaled_dot_product_attention`, whose fused CUDA backends have limits that the CPU's kernels lack."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.backends import cuda
 
 from crosstrain.hooks.calls import Call
 from crosstrain.virtual.kernels import wide
-from crosstrain.virtual.kernels.dtypes import missing_kernel
+from crosstrain.virtual.kernels.backward import differentiable_once
 from crosstrain.virtual.refusals import refuse
+
+_NO_SECOND_DERIVATIVE = "derivative for aten::_scaled_dot_product_efficient_attention_backward is not implemented"
+_ALIGNMENT = 8
 
 
 def run(call: Call) -> Any:
+    # Without dropout the CPU's kernel is fused too, and refuses by itself.
+    if call.argument(4, "dropout_p") and _is_surely_fused(call):
+        call = differentiable_once(call, lambda: RuntimeError(_NO_SECOND_DERIVATIVE))
     if cuda.math_sdp_enabled():
         return _compute(call)
-    query = call.argument(0, "query")
-    if not _has_fused_kernel(query, call.argument(3, "attn_mask")):
-        reason = missing_kernel("the enabled attention backends", query.dtype)
-        refuse(RuntimeError(f"No available kernel. Aborting execution: {reason} with these arguments"))
+    if not _may_be_fused(call):
+        refuse(RuntimeError("No available kernel. Aborting execution."))
     cuda.enable_math_sdp(True)
     try:
         return _compute(call)
@@ -28,10 +31,23 @@ def run(call: Call) -> Any:
         cuda.enable_math_sdp(False)
 
 
-def _has_fused_kernel(query: Tensor, mask: Tensor | None) -> bool:
+def _may_be_fused(call: Call) -> bool:
+    query, mask = call.argument(0, "query"), call.argument(3, "attn_mask")
     if query.dtype not in wide.NARROW:
         return query.dtype == torch.float32 and cuda.mem_efficient_sdp_enabled()
     return cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled() or (cuda.flash_sdp_enabled() and mask is None)
+
+
+def _is_surely_fused(call: Call) -> bool:
+    """By what the memory-efficient backend takes on every card."""
+    query, key, value, *mask = call.tensors()
+    return (
+        cuda.mem_efficient_sdp_enabled()
+        and query.dtype != torch.float64
+        and all(not t.is_nested and t.dim() == 4 and t.numel() and t.stride(-1) == 1 for t in (query, key, value))
+        and all(t.shape[:2] == query.shape[:2] and t.size(-1) % _ALIGNMENT == 0 for t in (query, key, value))
+        and all(t.dim() in (2, 4) and t.stride(-1) == 1 for t in mask)
+    )
 
 
 def _compute(call: Call) -> Any:

@@ -35,8 +35,10 @@ def run(call: Call, compute: Callable[[Call], Any]) -> Any:
     with _ExcludeDispatchKeyGuard(_HOST_KEY):
         if not torch.is_autocast_enabled("cuda"):
             return compute(call)
-        if call.name in recurrent.OPERATORS and recurrent.uses_cudnn(call):
-            return compute(_cast(call, torch.float16))
+        if call.name in recurrent.OPERATORS:
+            # cuDNN's layers are cast to float16, whatever was asked for.
+            dtype = torch.float16 if recurrent.uses_cudnn(call) else torch.get_autocast_dtype("cuda")
+            return compute(_cast(call, dtype))
         if call.name == "binary_cross_entropy":
             refuse(RuntimeError(_UNSAFE))
             return compute(_cast(call, torch.float32))
@@ -77,7 +79,7 @@ def _kernel(operator: Callable[..., Any], policy: str, compute: Callable[[Call],
     def cast_and_compute(*args: Any, **kwargs: Any) -> Any:
         with _ExcludeDispatchKeyGuard(_OWN_KEY), torch._C.DisableTorchFunction():
             call = Call(operator, args, kwargs)
-            dtype = _dtype(call, policy)
+            dtype = _dtype(call, policy) if torch.is_autocast_enabled("cuda") else None
             return compute(call if dtype is None else _cast(call, dtype))
 
     return cast_and_compute

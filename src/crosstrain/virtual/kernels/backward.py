@@ -5,14 +5,52 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from crosstrain.findings.sites import user_site
 from crosstrain.hooks import operations
 from crosstrain.hooks.calls import Call, tensors_in
 from crosstrain.virtual.refusals import refuse
 
+Objection = Callable[[], Exception | None]
 
-def refuse_in_backward(call: Call, result: Any, objection: Callable[[], Exception | None]) -> None:
+
+def refuse_in_backward(call: Call, result: Any, objection: Objection) -> None:
     """When a gradient reaches `result`, refuse with the error that `objection` then gives, if it gives one."""
+    if nodes := {tensor.grad_fn for tensor in tensors_in((result,)) if tensor.grad_fn is not None}:
+        hook = _refusing(call, objection)
+        for node in nodes:
+            node.register_prehook(hook)
+
+
+def differentiable_once(call: Call, objection: Objection) -> Call:
+    """The same call, which refuses a backward pass through the gradients of its operands."""
+    if not torch.is_grad_enabled() or torch._C._are_functorch_transforms_active():
+        return call
+    hook = _refusing(call, objection)
+
+    def guard(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor] | None:
+        (gradient,) = gradients
+        if gradient is None or not torch.is_grad_enabled():
+            return None
+        with torch._C.DisableTorchFunction():
+            return (_with_prehook(gradient, hook),)
+
+    return call.with_tensors(lambda tensor: _with_prehook(tensor, guard))
+
+
+def _with_prehook(tensor: Tensor, hook: Callable[[Any], Any]) -> Tensor:
+    """An alias has a node of its own, which no other use of the tensor passes through."""
+    if type(tensor) not in (Tensor, torch.nn.Parameter) or not tensor.requires_grad or tensor.is_nested:
+        return tensor
+    alias: Tensor = torch.ops.aten.alias(tensor)
+    if alias.grad_fn is not None:
+        alias.grad_fn.register_prehook(hook)
+    return alias
+
+
+def _refusing(call: Call, objection: Objection) -> Callable[[Any], None]:
     # Without its operands: a hook that held them could keep its own graph alive.
     forward, site = Call(call.func, (), {}), user_site()
 
@@ -21,6 +59,4 @@ def refuse_in_backward(call: Call, result: Any, objection: Callable[[], Exceptio
             error.forward_site = site  # type: ignore[attr-defined]
             operations.attempt(forward, lambda _: refuse(error))
 
-    for node in {tensor.grad_fn for tensor in tensors_in((result,))}:
-        if node is not None:
-            node.register_prehook(before_backward)
+    return before_backward

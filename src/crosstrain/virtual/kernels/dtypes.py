@@ -27,7 +27,7 @@ def _column(name: str) -> dict[str, frozenset[torch.dtype]]:
 _LACKS, _ADDS, _BOTH_LACK = _column("lacks"), _column("adds"), _column("both_lack")
 # These are made of other operators, and reach a matrix product only for some shapes.
 _MAY_MULTIPLY = frozenset(
-    "__matmul__ chain_matmul einsum inner linalg_matmul linalg_matrix_power matrix_power tensordot".split()
+    "__matmul__ chain_matmul einsum inner linalg_matmul matmul linalg_matrix_power matrix_power tensordot".split()
 )
 _SCATTER_LACKS = {
     "prod": (torch.bool, torch.complex64, torch.complex128),
@@ -40,9 +40,13 @@ _NOT_ON_THE_CPU = re.compile(r"not implemented for '|on CPU does not support")
 _DIVISIONS = re.compile(r"_*[ir]?(div|divide|floor_divide|floordiv|fmod|mod|remainder)_*")
 
 
+def scalar_type(dtype: torch.dtype) -> str:
+    """As torch's messages spell it."""
+    return torch.empty(0, dtype=dtype, device="cpu").type().removeprefix("torch.").removesuffix("Tensor")
+
+
 def missing_kernel(kernel: str, dtype: torch.dtype) -> NotImplementedError:
-    name = torch.empty(0, dtype=dtype).type().removeprefix("torch.").removesuffix("Tensor")
-    return NotImplementedError(f"\"{kernel}\" not implemented for '{name}'")
+    return NotImplementedError(f"\"{kernel}\" not implemented for '{scalar_type(dtype)}'")
 
 
 def check(call: Call) -> Callable[[Call], Any] | None:
@@ -93,6 +97,8 @@ def recover(call: Call, error: Exception) -> Recovery | None:
         # CUDA does not check an integer divisor. What it gives for zero is undefined.
         divisor = call.argument(1, "other")
         return instead(call.with_argument(1, "other", divisor + (divisor == 0)))
+    if isinstance(wanted := call.kwargs.get("out_dtype"), torch.dtype) and "'CPU' backend" in str(error):
+        return lambda compute: _multiply_into(call, wanted, compute)
     if not operands or not _NOT_ON_THE_CPU.search(str(error)):
         return None
     dtype = next((tensor.dtype for tensor in operands if tensor.dtype in wide.NARROW), operands[0].dtype)
@@ -100,11 +106,25 @@ def recover(call: Call, error: Exception) -> Recovery | None:
         if dtype in _BOTH_LACK.get(call.name, ()) or dtype in _LACKS.get(call.name, ()):
             return None
         return lambda compute: wide.run(call, dtype, compute)
+    if call.name == "logcumsumexp" and operands[0].dim() == 0:
+        return lambda _: operands[0].clone()
     if dtype not in _ADDS.get(call.name, ()):
         return None
     if call.name in _IN_OTHER_TERMS:
         return lambda _: _IN_OTHER_TERMS[call.name](call)
     return lambda compute: wide.run(call, dtype, compute)
+
+
+def _multiply_into(call: Call, dtype: torch.dtype, compute: Callable[[Call], Any]) -> Any:
+    options = {key: value for key, value in call.kwargs.items() if key != "out_dtype"}
+    widened = Call(call.func, call.args, options).with_tensors(lambda tensor: tensor.to(dtype))
+    with torch.autocast("cuda", enabled=False):
+        return compute(widened)
+
+
+def _unpool(call: Call) -> Any:
+    values = call.argument(0, "input")
+    return call.with_argument(0, "input", values.double()).run().to(values.dtype)
 
 
 def _without_nans(call: Call) -> Any:
@@ -116,6 +136,8 @@ def _without_nans(call: Call) -> Any:
 
 
 _IN_OTHER_TERMS: dict[str, Callable[[Call], Any]] = {
+    "max_unpool2d": _unpool,
+    "max_unpool3d": _unpool,
     "nansum": _without_nans,
     "nanmean": _without_nans,
     "trace": lambda call: call.argument(0, "input").long().trace(),

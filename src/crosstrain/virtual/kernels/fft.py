@@ -22,7 +22,7 @@ def run(call: Call) -> Any:
     result = wide.run(call, signal.dtype)
     sizes = _signal_sizes(call, signal, result)
     if signal.dtype == torch.bfloat16:
-        refuse(RuntimeError(f"Unsupported dtype BFloat16: \"{call.name}\" not implemented for 'BFloat16'"))
+        refuse(RuntimeError("Unsupported dtype BFloat16"))
     elif any(size & (size - 1) for size in sizes):
         limit = "cuFFT only supports dimensions whose sizes are powers of two when computing in half precision"
         refuse(RuntimeError(f"{limit}, but got a signal size of{sizes}"))

@@ -6,12 +6,18 @@ from typing import Any
 
 import torch
 
-from crosstrain.hooks.calls import Call
+from crosstrain.hooks.calls import Call, tensors_in
 from crosstrain.virtual.kernels import wide
-from crosstrain.virtual.kernels.backward import refuse_in_backward
+from crosstrain.virtual.kernels.backward import differentiable_once, refuse_in_backward
+from crosstrain.virtual.refusals import refuse
 
 OPERATORS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
+# Whether cuDNN takes bfloat16 hangs on its version and on the card, so no refusal rests on that.
 _CUDNN_DTYPES = (torch.float16, torch.float32, torch.float64)
+_NO_SECOND_DERIVATIVE = (
+    "the derivative for '_cudnn_rnn_backward' is not implemented. "
+    "Double backwards is not supported for CuDNN RNNs due to limitations in the CuDNN API."
+)
 
 
 def uses_cudnn(call: Call) -> bool:
@@ -20,9 +26,18 @@ def uses_cudnn(call: Call) -> bool:
 
 
 def run(call: Call) -> Any:
-    kinds = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
-    result = wide.run(call, kinds.pop()) if len(kinds) == 1 and kinds <= wide.NARROW else call.run()
+    if not uses_cudnn(call):
+        return _compute(call)
     is_packed = isinstance(call.argument(3, "params"), (list, tuple)) and len(call.args) > 3
-    if not call.argument(7 if is_packed else 6, "train") and uses_cudnn(call):
+    for name, state in zip(("hx", "cx"), tensors_in([call.argument(1 + is_packed, "hx")]), strict=False):
+        if not state.is_contiguous():
+            refuse(RuntimeError(f"rnn: {name} is not contiguous"))
+    result = _compute(differentiable_once(call, lambda: NotImplementedError(_NO_SECOND_DERIVATIVE)))
+    if not call.argument(6 + is_packed, "train"):
         refuse_in_backward(call, result, lambda: RuntimeError("cudnn RNN backward can only be called in training mode"))
     return result
+
+
+def _compute(call: Call) -> Any:
+    kinds = {tensor.dtype for tensor in call.tensors() if tensor.is_floating_point()}
+    return wide.run(call, kinds.pop()) if len(kinds) == 1 and kinds <= wide.NARROW else call.run()

@@ -12,8 +12,9 @@ from crosstrain.hooks.calls import Call, map_tensors
 
 NARROW = frozenset({torch.float16, torch.bfloat16, torch.complex32})
 SLOW_IN_HALF = """
-    _convolution addbmm addmm baddbmm bilinear bmm conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d
-    conv_transpose3d convolution einsum gru_cell linear lstm_cell matmul mm rnn_relu_cell rnn_tanh_cell tensordot
+    __matmul__ _convolution _native_multi_head_attention _transformer_encoder_layer_fwd addbmm addmm baddbmm bilinear
+    bmm conv1d conv2d conv3d conv_tbc conv_transpose1d conv_transpose2d conv_transpose3d convolution einsum gru_cell
+    inner linalg_matmul linear lstm_cell matmul mm rnn_relu_cell rnn_tanh_cell tensordot
 """.split()
 
 
@@ -23,7 +24,7 @@ def run_if_narrow(call: Call) -> Any:
         return call.run()
     # Operands that differ go to the CPU as they are, and it refuses them as CUDA does.
     kinds = {tensor.dtype for tensor in call.tensors()}
-    if len(kinds) != 1 or not kinds <= NARROW or "out" in call.kwargs:
+    if len(kinds) != 1 or not kinds <= NARROW or "out" in call.kwargs or "out_dtype" in call.kwargs:
         return call.run()
     return run(call, kinds.pop())
 

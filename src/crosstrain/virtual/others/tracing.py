@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from crosstrain import targets
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.operations import as_operation
 from crosstrain.virtual.refusals import refuse
@@ -47,11 +46,10 @@ def check_read(call: Call) -> None:
         refuse(Untraceable(f"{how} copies a value to the host, which a static graph cannot do", help))
 
 
-def object_to(message: str, help: str, culprits: Sequence[object] = ()) -> None:
-    """Raise, as an operation does. A rehearsal reports it, and this returns. Other targets have no such limits."""
+def object_to(message: str, help: str) -> None:
+    """Raise, as an operation does. A rehearsal reports it, and this returns."""
 
-    def trace(*culprits: object) -> None:
+    def trace() -> None:
         refuse(Untraceable(message, help))
 
-    if targets.current().kind == "ipu":
-        as_operation(trace)(*culprits)
+    as_operation(trace)()

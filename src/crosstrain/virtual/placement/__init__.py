@@ -128,15 +128,21 @@ def _difference(call: Call, device_of: DeviceOf) -> Placement:
     return (_by_parameter if call.argument(1, "n", 1) else _follow_the_first)(call, device_of)
 
 
+def _grid(call: Call, device_of: DeviceOf) -> Placement:
+    """Python's `meshgrid` takes its tensors one by one."""
+    return _by_parameter(Call(call.func, (call.tensors(),), {}), device_of)
+
+
 def _gradient(call: Call, device_of: DeviceOf) -> Placement:
-    home, found = device_of(call.args[0]), device_of(call.args[1]) if isinstance(call.args[1], Tensor) else None
+    gradient = call.argument(1, "gradient")
+    home, found = device_of(call.tensors()[0]), device_of(gradient) if isinstance(gradient, Tensor) else None
     if home is None or found is None or home == found:
         return Placement(home or found or HOST)
     error = RuntimeError(
         f"attempting to assign a gradient with device type '{found.type}' to a tensor with device type '{home.type}'. "
         "Please ensure that the gradient and the tensor are on the same device"
     )
-    return Placement(home, [call.args[1]], error=error)
+    return Placement(home, [gradient], error=error)
 
 
 _SPECIAL: dict[str, Callable[[Call, DeviceOf], Placement]] = {
@@ -144,6 +150,8 @@ _SPECIAL: dict[str, Callable[[Call, DeviceOf], Placement]] = {
     **dict.fromkeys(("__setitem__", "index_put", "index_put_", "_index_put_impl_"), subscripts.write),
     **dict.fromkeys(("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"), _each_on_its_own),
     **dict.fromkeys(_FOLLOW_THE_FIRST, _follow_the_first),
+    "meshgrid": _grid,
     "diff": _difference,
     "grad=": _gradient,
+    "backward": _gradient,
 }

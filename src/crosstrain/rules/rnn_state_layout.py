@@ -1,0 +1,33 @@
+"""The initial state of an LSTM, GRU or RNN is not contiguous.
+
+"rnn: hx is not contiguous". cuDNN reads the state as one block of memory, which the result of `transpose`, `permute`,
+`expand` or a slice is not. The CPU takes any layout.
+
+Call `.contiguous()` on the state, as `run` does.
+"""
+
+from __future__ import annotations
+
+import re
+
+from crosstrain.hooks.operations import Failure
+from crosstrain.rules import _words
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+
+
+def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
+    call = failure.call
+    found = re.match(r"rnn: ([hc])x is not contiguous", str(failure.error))
+    if found is None:
+        return None
+    state = "hidden state" if found[1] == "h" else "cell state"
+
+    def explain() -> Explanation:
+        scattered = [tensor for tensor in call.tensors()[1:] if not tensor.is_contiguous()]
+        return Explanation(
+            f"cuDNN's {_words.operation(call)} refuses a {state} that is not contiguous",
+            f"call `.contiguous()` on the {state}",
+            [_words.origin(tensor, f"the {state}") for tensor in scattered[:1]],
+        )
+
+    return Fault(explain, lambda: call.with_tensors(lambda tensor: tensor.contiguous()).run())
