@@ -1,7 +1,56 @@
-"""Lightning's plugins, and its 1.x API."""
+"""Lightning's plugins, its misuse, and its 1.x API. Each part is loaded when the program imports its library."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
 
 from crosstrain.hooks.patching import Patches
+from crosstrain.lightning.legacy import neighbours
+from crosstrain.lightning.legacy.changes import version
+from crosstrain.lightning.legacy.era import era
+from crosstrain.lightning.packages import FABRIC_OF
 
 
 def install(patches: Patches) -> None:
-    pass
+    """For `check` and `run`."""
+    patches.on_undo(era.forget)
+    neighbours.install(patches)
+    patches.when_imported("torchmetrics", functools.partial(_attach_metrics, patches))
+    install_plugins(patches)
+    for package in FABRIC_OF:
+        patches.when_imported(package, functools.partial(_attach_trainer, patches))
+
+
+def install_plugins(patches: Patches) -> None:
+    """The accelerators, and the "dp" strategy."""
+    for package in (*FABRIC_OF, *FABRIC_OF.values()):
+        patches.when_imported(package, functools.partial(_attach_plugins, patches))
+
+
+def _is_current(lightning: Any) -> bool:
+    return not hasattr(lightning, "__version__") or version(lightning.__version__) >= (2, 0)
+
+
+def _attach_plugins(patches: Patches, lightning: Any) -> None:
+    from crosstrain.lightning import accelerators, connectors, data_parallel
+
+    if _is_current(lightning):
+        accelerators.register(patches, lightning.__name__)
+        connectors.install(patches, lightning.__name__)
+        if lightning.__name__ in FABRIC_OF:
+            data_parallel.register(patches, lightning.__name__)
+
+
+def _attach_trainer(patches: Patches, lightning: Any) -> None:
+    from crosstrain.lightning import trainer
+
+    if _is_current(lightning):
+        trainer.install(patches, lightning.__name__)
+
+
+def _attach_metrics(patches: Patches, torchmetrics: Any) -> None:
+    if version(torchmetrics.__version__) >= (0, 11):
+        from crosstrain.lightning.legacy import metrics
+
+        metrics.install(patches, version(torchmetrics.__version__))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal, NoReturn
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NoReturn
 
 from crosstrain.findings.model import Location, Note, Severity
 from crosstrain.findings.sites import locate, user_site
 from crosstrain.hooks.events import emit
 
-WayPast = Literal["repair", "rehearse", "none"]
-"""`rehearse` is good enough to look for further faults, but not to train."""
+WayPast = Literal["repair", "opt-in", "rehearse", "none", "unneeded"]
+"""`rehearse` is good enough to look for further faults, but not to train. `unneeded` lets the program go on as it is."""
 
 
 @dataclass
@@ -27,16 +27,17 @@ class Incident:
     way_past: WayPast = "repair"
     error: Exception | None = None
     """What plain Python would raise here. A program that is ready to catch it is left alone."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """For the source edit."""
     outcome: Literal["leave", "go on", "halt"] = "leave"
-    """Set by the rule."""
+    """Set by the rule, as is the next."""
+    in_rehearsal: bool = False
 
 
 class Halt(RuntimeError):
     """Ends a program at a fault that cannot be repaired."""
 
-    def __init__(self, message: str, incident: Incident | None = None) -> None:
-        super().__init__(message)
-        self.incident = incident
+    incident: Incident | None = None
 
 
 def get_past(incident: Incident) -> bool:
@@ -44,7 +45,9 @@ def get_past(incident: Incident) -> bool:
     emit(incident)
     if incident.outcome == "halt":
         incident.location = incident.location or locate(user_site())
-        raise Halt(f"{incident.message}: {incident.help}", incident)
+        halt = Halt(f"{incident.message}: {incident.help}")
+        halt.incident = incident
+        raise halt
     return incident.outcome == "go on"
 
 

@@ -33,6 +33,22 @@ def per_package(make: Callable[[str], type]) -> Callable[[str], Any]:
     return cached
 
 
+@functools.cache
+def blend(mixin: type, base: str, package: str) -> Any:
+    """`mixin` on top of one of Lightning's classes. Its instances can be sent to a spawned process."""
+    parent = find(base, package)
+
+    def __reduce_ex__(self: object, protocol: int) -> tuple[Any, ...]:
+        return _blank, (mixin, base, package), object.__reduce_ex__(self, 2)[2]
+
+    members = {"__reduce_ex__": __reduce_ex__, "__module__": mixin.__module__}
+    return type(parent)(mixin.__name__, (mixin, parent), members)
+
+
+def _blank(mixin: type, base: str, package: str) -> object:
+    return object.__new__(blend(mixin, base, package))
+
+
 def package_of_class(kind: type) -> str | None:
     return next((name for name in FABRIC_OF if kind.__module__.startswith(name + ".")), None)
 
@@ -63,3 +79,7 @@ def rebase(kind: type, replace: Callable[[type], type]) -> type:
     if (bases := tuple(rebase(base, replace) for base in kind.__bases__)) != kind.__bases__:
         kind.__bases__ = bases
     return kind
+
+
+def as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]

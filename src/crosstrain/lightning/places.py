@@ -8,12 +8,12 @@ import functools
 import inspect
 import linecache
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 from crosstrain.findings.model import Location, Note
-from crosstrain.findings.sites import is_own_file, is_user_file, stack, user_site
+from crosstrain.findings.sites import is_own_file, is_user_file, stack, user_site, user_sites
 
 _PLAIN_READS = {"LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
 
@@ -78,8 +78,9 @@ def first_mention(name: str) -> Location | None:
 def user_method(thing: object, name: str) -> Any:
     """The function that a class of the user's or of a third party defines under this name, if any."""
     found = inspect.getattr_static(thing, name, None)
-    is_lightnings = getattr(found, "__module__", "").startswith(("lightning.", "pytorch_lightning.", "crosstrain."))
-    return found if inspect.isfunction(found) and not is_lightnings else None
+    if not inspect.isfunction(found):
+        return None
+    return None if str(found.__module__).startswith(("lightning.", "pytorch_lightning.", "crosstrain.")) else found
 
 
 def definition(function: Any) -> Location | None:
@@ -92,9 +93,38 @@ def definition(function: Any) -> Location | None:
     return Location(os.path.abspath(code.co_filename), line)
 
 
+def class_definition(kind: type) -> Location | None:
+    for file in class_files(kind):
+        for node in nodes(file):
+            if isinstance(node, ast.ClassDef) and node.name == kind.__name__:
+                return Location(os.path.abspath(file), node.lineno)
+    return None
+
+
+def class_files(kind: type) -> list[str]:
+    """The user's files that define this class's methods."""
+    members = (member for ancestor in kind.__mro__ for member in vars(ancestor).values())
+    places = (definition(member) for member in members if inspect.isfunction(member))
+    return sorted({place.file for place in places if place})
+
+
+def running_files() -> set[str]:
+    return {site.code.co_filename for site in user_sites()}
+
+
+def reads_attribute(files: Iterable[str], *names: str) -> bool:
+    """Whether these files say `something.name`, other than through `super()`."""
+    reads = (node for file in files for node in nodes(file) if isinstance(node, ast.Attribute) and node.attr in names)
+    return any(not ast.unparse(node.value).startswith("super(") for node in reads)
+
+
 def caller() -> FrameType:
     """The innermost frame outside crosstrain."""
     return next(frame for frame in stack() if not is_own_file(frame.f_code.co_filename))
+
+
+def is_called_by_lightning() -> bool:
+    return str(caller().f_globals.get("__name__")).startswith(("lightning.", "pytorch_lightning."))
 
 
 def instruction() -> str:
@@ -104,6 +134,13 @@ def instruction() -> str:
     while dis.opname[code[offset]] == "CACHE":
         offset -= 2
     return dis.opname[code[offset]]
+
+
+def drops_result_of(name: str) -> bool:
+    """Whether the caller's line is a bare call of this method."""
+    frame = caller()
+    calls = [node.value for node in nodes_at(frame.f_code.co_filename, frame.f_lineno) if isinstance(node, ast.Expr)]
+    return any(isinstance(call, ast.Call) and getattr(call.func, "attr", "") == name for call in calls)
 
 
 def wants_attribute() -> bool:

@@ -70,5 +70,6 @@ def table() -> dict[str, Change]:
     return {row["old"]: Change(**row) for row in rows}
 
 
+@functools.cache
 def of_kind(kind: str, library: str = "Lightning") -> list[Change]:
     return [change for change in table().values() if change.kind == kind and change.library == library]

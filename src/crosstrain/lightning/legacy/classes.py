@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from crosstrain.lightning.data_parallel import DataParallelStrategy
+from crosstrain.lightning.data_parallel import strategy_class
 from crosstrain.lightning.packages import find, per_package
 
-__all__ = ["DDPSpawnStrategy", "DataParallelStrategy", "GPUStatsMonitor", "LightningLite", "TestTubeLogger"]
+DataParallelStrategy = per_package(strategy_class)
 
 
 @per_package

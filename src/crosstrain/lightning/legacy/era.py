@@ -22,6 +22,9 @@ _ADDED = {
 
 class Era:
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.since: Version = (0,)
         self.before: Version | None = None
         self.waiting: list[Callable[[], object]] = []
@@ -41,6 +44,12 @@ class Era:
             while self.waiting:
                 self.waiting.pop()()
 
+    def when_old(self, action: Callable[[], object]) -> None:
+        if self.is_old:
+            action()
+        else:
+            self.waiting.append(action)
+
     def note_arguments(self, given: Iterable[str], precision: object) -> None:
         dates = [_ADDED[name] for name in given if name in _ADDED]
         if str(precision).endswith(("-mixed", "-true")):
@@ -50,9 +59,9 @@ class Era:
     def predates(self, behaviour: str, or_may: bool = False) -> bool:
         """`or_may` is for an old behaviour that no later program can have wanted to lose."""
         changed = version(table()[behaviour].removed)
-        if self.before is None or self.is_current:
+        if self.before is None or self.since >= min(changed, _CURRENT):
             return False
-        return self.before <= changed or (or_may and self.since < changed)
+        return or_may or self.before <= changed
 
 
 era = Era()
@@ -74,9 +83,9 @@ def removed(key: str | Change, shown: str = "", is_evidence: bool = True, **deta
 
 def changed(behaviour: str, or_may: bool = False, **details: Any) -> bool:
     """Report a silent change that matters at this point of an old program, and say whether to undo it."""
-    if not era.predates(behaviour, or_may):
-        return False
+    return era.predates(behaviour, or_may) and get_past(change_of_default(behaviour, **details))
+
+
+def change_of_default(behaviour: str, **details: Any) -> Incident:
     change = table()[behaviour]
-    return get_past(
-        Incident("changed-default", change.new, change.help, subject=behaviour, severity="warning", **details)
-    )
+    return Incident("changed-default", change.new, change.help, subject=behaviour, severity="warning", **details)

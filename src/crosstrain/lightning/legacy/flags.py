@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -49,9 +48,29 @@ class _RemovedClassMethod:
     def __get__(self, instance: object, owner: type) -> Any:
         name = self._function.__name__
         error = AttributeError(f"type object {owner.__name__!r} has no attribute {name!r}")
-        if not (places.wants_attribute() and removed(name, f"{owner.__name__}.{name}", error=error)):
+        if not places.wants_attribute():
             refuse(error)
-        return functools.partial(self._function, owner)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            facts = _facts(owner, name, [*args, *kwargs.values(), None][0])
+            if not removed(name, f"{owner.__name__}.{name}", error=error, facts=facts):
+                refuse(error)
+            return self._function(owner, *args, **kwargs)
+
+        return call
+
+
+def _facts(kind: type, function: str, given: Any) -> dict[str, Any]:
+    facts: dict[str, Any] = {"trainer": _is_trainer(kind)}
+    if function == "add_argparse_args":
+        flags = _flags(kind).items()
+        facts["flags"] = {name: [parse.__name__.lstrip("_"), default] for name, (parse, default) in flags}
+    elif function == "from_argparse_args" and hasattr(given, "__dict__"):
+        taken = _trainer_defaults(kind) if _is_trainer(kind) else _parameters(kind)
+        values = {name: value for name, value in vars(given).items() if name in taken}
+        plain = {name: value for name, value in values.items() if isinstance(value, (int, float, str, type(None)))}
+        facts.update(names=list(values), values=plain)
+    return facts
 
 
 def _is_trainer(kind: type) -> bool:
@@ -78,7 +97,8 @@ def _literal(text: str) -> Any:
     return _WORDS.get(text.lower(), text)
 
 
-def add_argparse_args(kind: type, parent_parser: Any, use_argument_group: bool = True) -> Any:
+def _flags(kind: type) -> dict[str, tuple[Any, Any]]:
+    """How each is parsed, and its default."""
     flags: dict[str, tuple[Any, Any]] = {}
     if _is_trainer(kind):
         for name, default in _trainer_defaults(kind).items():
@@ -90,10 +110,14 @@ def add_argparse_args(kind: type, parent_parser: Any, use_argument_group: bool =
             if kinds := [word for word in ("str", "int", "float", "bool") if word in written]:
                 parse = {"str": str, "float": float}.get(kinds[0], _literal) if len(kinds) == 1 else _literal
                 flags[name] = (parse, None if item.default is item.empty else item.default)
+    return flags
+
+
+def add_argparse_args(kind: type, parent_parser: Any, use_argument_group: bool = True) -> Any:
     # These are the flags of every 1.x release together, so the program may declare some of them itself.
     parent_parser.conflict_handler = "resolve"
     group = parent_parser.add_argument_group(kind.__name__)
-    for name, (parse, default) in flags.items():
+    for name, (parse, default) in _flags(kind).items():
         if f"--{name}" not in parent_parser._option_string_actions:
             bare = {"nargs": "?", "const": True} if parse is _literal else {}
             group.add_argument(f"--{name}", type=parse, default=default, **bare)

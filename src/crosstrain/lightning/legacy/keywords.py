@@ -20,6 +20,10 @@ def _lightnings(function: str) -> list[Change]:
     return [change for change in of_kind("keyword") if change.name == function]
 
 
+def removed_from(function: str) -> list[str]:
+    return [change.parameters[0] for change in _lightnings(function)]
+
+
 def translate(function: str, kwargs: dict[str, Any]) -> None:
     """For one of Lightning's functions, such as `Trainer.fit`. Changes `kwargs` in place."""
     _translate(_lightnings(function), kwargs)
@@ -51,4 +55,4 @@ def _translating(changes: list[Change], original: Method) -> Method:
         _translate(gone, kwargs)
         return original(*args, **kwargs)
 
-    return around(construct)(original)
+    return around(construct)(original) if gone else original

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import operator
@@ -50,10 +51,29 @@ def install_attributes(patches: Patches, changes: Iterable[Change], package: str
         classes[absolute(change.module, package), owner][name] = functools.partial(_attribute, change)
 
     def extend(owner: str, names: dict[str, Lookup], module: ModuleType) -> None:
-        _extend_class(patches, getattr(module, owner), names)
+        kind = getattr(module, owner)
+        for name, lookup in names.items():
+            if not hasattr(kind, name):
+                patches.set(kind, name, RemovedAttribute(name, lookup))
 
     for (module, owner), names in classes.items():
         patches.when_imported(module, functools.partial(extend, owner, names))
+
+
+class RemovedAttribute:
+    """Whatever the instance has under the name comes first, such as a child module or a column."""
+
+    def __init__(self, name: str, lookup: Lookup) -> None:
+        self._name = name
+        self._lookup = lookup
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        if instance is not None:
+            with contextlib.suppress(AttributeError):
+                return owner.__getattr__(instance, self._name)  # type: ignore[attr-defined]
+            if places.wants_attribute() and (found := self._lookup(instance)) is not _MISSING:
+                return found
+        refuse(AttributeError(f"{owner.__name__!r} object has no attribute {self._name!r}"))
 
 
 def _import(path: str, _parent: object) -> Any:
@@ -103,11 +123,7 @@ def _no_attribute(module: ModuleType, name: str) -> None:
 
 
 def _extend_class(patches: Patches, kind: type, names: dict[str, Lookup]) -> None:
-    def run(instance: object, name: str) -> Any:
-        # Without a `__getattr__` of the class's own, a second try gives the error that Python would.
-        return object.__getattribute__(instance, name)
-
-    original = getattr(kind, "__getattr__", run)
+    original = kind.__getattr__  # type: ignore[attr-defined]
 
     def __getattr__(self: object, name: str) -> Any:
         try:

@@ -8,12 +8,14 @@ from typing import Any
 
 import torch
 
+from crosstrain.lightning.legacy import checkpoints
+from crosstrain.lightning.legacy.past import past_of
 from crosstrain.lightning.packages import find, package_of
 
 
 def old_options(trainer: Any) -> dict[str, Any]:
     """The removed arguments that this Trainer was given."""
-    return getattr(trainer, "_removed_arguments", {})
+    return past_of(trainer).arguments
 
 
 def _trainer(owner: Any) -> Any:
@@ -107,8 +109,6 @@ def auto_move_data(method: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def load(path_or_url: Any, map_location: Any = None) -> Any:
-    from crosstrain.lightning.legacy import checkpoints
-
     return checkpoints.load(torch.load, path_or_url, map_location=map_location)
 
 

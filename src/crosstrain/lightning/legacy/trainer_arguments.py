@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from crosstrain.lightning import places
+from crosstrain.lightning.legacy.callbacks import averaging_at_current_rate
 from crosstrain.lightning.legacy.changes import of_kind, table
-from crosstrain.lightning.legacy.era import changed, era, removed
-from crosstrain.lightning.packages import find
+from crosstrain.lightning.legacy.era import era, removed
+from crosstrain.lightning.packages import as_list, find
 
 _COUNTS = {"gpus": "gpu", "tpu_cores": "tpu", "ipus": "ipu", "hpus": "hpu"}
 _NONE_MEANS = {
@@ -28,7 +29,7 @@ def translate(options: dict[str, Any], package: str) -> dict[str, Any]:
         if name in options:
             # Leaving an argument out restores it, if it asked for nothing.
             way_past = {} if options[name] else {"way_past": "repair"}
-            if _removed(change.old, name, **way_past):
+            if _removed(change.old, name, facts={"value": options[name]}, **way_past):
                 old[name] = options.pop(name)
     for name, meaning in _NONE_MEANS.items():
         if options.get(name, meaning) is None and _removed(f"Trainer({name}=None)", name):
@@ -57,7 +58,7 @@ def _strategy(options: dict[str, Any], old: dict[str, Any], package: str) -> Non
     if _is_strategy(value := options.get("accelerator"), package) and value != "xla":
         # "dp" is gone under either name, so moving it would be no advice.
         gone = table().get(f'Trainer(strategy="{value}")')
-        advice = {"help": gone.help} if gone else {}
+        advice = {"facts": {"value": value}, **({"help": gone.help} if gone else {})}
         if _removed("Trainer(accelerator=STRATEGY)", "accelerator", f'Trainer(accelerator="{value}")', **advice):
             options["strategy"] = options.pop("accelerator")
             is_reported = bool(gone and gone.restored)
@@ -69,7 +70,7 @@ def _strategy(options: dict[str, Any], old: dict[str, Any], package: str) -> Non
     change = table().get(f'Trainer(strategy="{name}")')
     # A package such as lightning-horovod may have registered the name again.
     if change and (name == "dp" or name not in find(".strategies:StrategyRegistry", package)):
-        if not (is_reported or _removed(change.old, "strategy")):
+        if not (is_reported or _removed(change.old, "strategy", facts={"value": name})):
             raise ValueError(f"Lightning has no strategy {name!r}")
         options["strategy"] = change.new
         if name == "ddp_cpu":
@@ -116,39 +117,9 @@ def _switches(options: dict[str, Any], old: dict[str, Any], package: str) -> Non
     elif old.get("weights_summary") == "full" and lacks(callbacks.ModelSummary):
         added.append(callbacks.ModelSummary(max_depth=-1))
     if old.get("stochastic_weight_avg") and lacks(callbacks.StochasticWeightAveraging):
-        added.append(callbacks.StochasticWeightAveraging())
+        added.append(averaging_at_current_rate(callbacks.StochasticWeightAveraging(1.0)))
     schedule = options.get("accumulate_grad_batches")
     if isinstance(schedule, dict) and _removed("Trainer(accumulate_grad_batches={...})", "accumulate_grad_batches"):
         added.append(callbacks.GradientAccumulationScheduler(options.pop("accumulate_grad_batches")))
     if added:
         options["callbacks"] = [*as_list(options.get("callbacks")), *added]
-
-
-def restore_defaults(options: dict[str, Any], package: str, shown_devices: int) -> None:
-    """The defaults that decide where an old program trains. `shown_devices` counts the machine's accelerators."""
-    if shown_devices and options.keys().isdisjoint({"accelerator", "devices"}) and changed("devices"):
-        options["accelerator"] = "cpu"
-
-
-def restore_strategy(options: dict[str, Any], package: str, count: int) -> None:
-    """`count` is how many devices of this node the Trainer will use."""
-    strategy, nodes = options.get("strategy"), options.get("num_nodes", 1)
-    if strategy is None and count > 1 and nodes == 1 and not _is_launched(package) and changed("strategy"):
-        strategy = options["strategy"] = "ddp_spawn"
-    if count * nodes < 2 and strategy is None:
-        return
-    if strategy in (None, "ddp", "ddp_spawn", "ddp_fork", "ddp_notebook"):
-        if changed("find_unused_parameters"):
-            options["strategy"] = f"{strategy or 'ddp'}_find_unused_parameters_true"
-    elif "find_unused_parameters" not in getattr(strategy, "_ddp_kwargs", ["find_unused_parameters"]):
-        if changed("find_unused_parameters"):
-            strategy._ddp_kwargs["find_unused_parameters"] = True
-
-
-def _is_launched(package: str) -> bool:
-    clusters = find(".plugins.environments", package)
-    return any(kind.detect() for kind in (clusters.TorchElasticEnvironment, clusters.SLURMEnvironment))
-
-
-def as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, (list, tuple)) else [] if given is None else [given]

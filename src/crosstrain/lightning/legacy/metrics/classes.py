@@ -1,0 +1,101 @@
+"""The metric classes of torchmetrics 0.x."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.image import PeakSignalNoiseRatio
+from torchmetrics.utilities import dim_zero_cat
+
+from crosstrain.findings.sites import locate, user_site
+from crosstrain.lightning.legacy.metrics import advice, counts, curves
+from crosstrain.lightning.legacy.metrics.recipes import RECIPES
+
+
+class OldMetric(Metric):
+    is_differentiable = False
+    full_state_update = False
+    recipe: ClassVar[str]
+    totals: Any
+    preds: Any
+    target: Any
+
+    def __init__(self, *args: Any, compute_on_step: bool | None = True, **kwargs: Any) -> None:
+        recipe = RECIPES[self.recipe]
+        options = recipe.options(True, args, kwargs)
+        super().__init__(**kwargs)
+        self.options, self.compute_on_step = options, compute_on_step
+        self.num_classes, self.threshold = options.get("num_classes"), options.get("threshold")
+        self._made_at, self._has_advised = locate(user_site()), self.recipe == "AUC"
+        if recipe.family is curves:
+            self.add_state("preds", [], "cat")
+            self.add_state("target", [], "cat")
+        elif recipe.family is counts and counts.is_per_sample(options):
+            self.add_state("totals", [], "cat")
+        else:
+            self.add_state("totals", torch.zeros(recipe.family.shape(options), dtype=torch.long), "sum")
+
+    @property
+    def confmat(self) -> Any:
+        return self.totals
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.update(*args, **kwargs) if self.compute_on_step is False else super().forward(*args, **kwargs)
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        family = RECIPES[self.recipe].family
+        kept = family.collect(preds, target, self.options)
+        if not self._has_advised:
+            self._has_advised = True
+            advice.give(self.recipe, self.options, preds, target, self._made_at)
+        if family is curves:
+            self.preds.append(kept[0])
+            self.target.append(kept[1])
+        elif isinstance(self.totals, list):
+            self.totals.append(kept)
+        else:
+            self.totals += kept
+
+    def compute(self) -> Any:
+        recipe = RECIPES[self.recipe]
+        if recipe.family is curves:
+            return recipe.finish((dim_zero_cat(self.preds), dim_zero_cat(self.target)), self.options)
+        return recipe.finish(dim_zero_cat(self.totals), self.options)
+
+
+class PSNR(PeakSignalNoiseRatio):
+    """With no `data_range`, it is the range of the targets seen."""
+
+    def __init__(self, data_range: float | None = None, *args: Any, **kwargs: Any) -> None:
+        super().__init__(data_range or 1.0, *args, **kwargs)
+        self._infers_range = data_range is None
+        self.add_state("lowest", torch.tensor(0.0), "min")
+        self.add_state("highest", torch.tensor(0.0), "max")
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        self.lowest: Tensor = torch.minimum(self.lowest, target.min())
+        self.highest: Tensor = torch.maximum(self.highest, target.max())
+        super().update(preds, target)
+
+    def compute(self) -> Tensor:
+        if self._infers_range:
+            self.data_range = self.highest - self.lowest
+        return super().compute()
+
+
+_OLDER_NAMES = {
+    "F1": "F1Score",
+    "FBeta": "FBetaScore",
+    "Hinge": "HingeLoss",
+    "IoU": "JaccardIndex",
+    "MatthewsCorrcoef": "MatthewsCorrCoef",
+}
+# A `MetricCollection` names its results after the classes.
+CLASSES: dict[str, Any] = {
+    name: type(name, (OldMetric,), {"recipe": _OLDER_NAMES.get(name, name), "__module__": __name__})
+    for name in (*RECIPES, *_OLDER_NAMES)
+}
+globals().update(CLASSES)

@@ -1,0 +1,99 @@
+"""Finds the hooks that Lightning refuses or never calls. loops.py calls them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from crosstrain.hooks.patching import Patches
+from crosstrain.lightning import places
+from crosstrain.lightning.legacy.changes import Change, of_kind, version
+from crosstrain.lightning.legacy.era import era, removed
+from crosstrain.lightning.legacy.names import RemovedAttribute
+from crosstrain.lightning.legacy.past import past_of
+from crosstrain.lightning.packages import find, package_of
+
+_REFUSED_BY = {
+    "training_epoch_end": ("fit",),
+    "validation_epoch_end": ("fit", "validate"),
+    "test_epoch_end": ("test",),
+}
+# Lightning's table of the hooks that may log needs a row for each removed one.
+_LOGS_LIKE = {
+    **{f"{stage}_step_end": f"{stage}_step" for stage in ("training", "validation", "test")},
+    **{hook: f"on_{hook.replace('training', 'train')}" for hook in _REFUSED_BY},
+    "on_epoch_start": "on_train_epoch_start",
+    "on_epoch_end": "on_train_epoch_end",
+    "on_batch_start": "on_train_batch_start",
+    "on_batch_end": "on_train_batch_end",
+}
+
+
+def _owners(change: Change) -> tuple[str, ...]:
+    if "." in change.old:
+        return (change.old.partition(".")[0],)
+    is_shared = change.old.startswith(("on_epoch", "on_pretrain"))
+    return ("LightningModule", "Callback") if is_shared else ("LightningModule",)
+
+
+def _hooks() -> list[tuple[Change, str, str]]:
+    changes = (*of_kind("hook"), *of_kind("silent hook"))
+    return [(change, owner, change.old.rpartition(".")[2]) for change in changes for owner in _owners(change)]
+
+
+def install(patches: Patches, package: str) -> None:
+    """The base classes get empty hooks again, for `super()` to find."""
+    for _, owner, name in _hooks():
+        lookup = _progress_bar_dict if name == "get_progress_bar_dict" else lambda owner: _empty_hook
+        if not hasattr(kind := find(f".:{owner}", package), name):
+            patches.set(kind, name, RemovedAttribute(name, lookup))
+    table = find(".trainer.connectors.logger_connector.fx_validator:_FxValidator", package)
+    rows = {hook: table.functions[like] for hook, like in _LOGS_LIKE.items()}
+    era.when_old(lambda: patches.set(table, "functions", {**table.functions, **rows}))
+
+
+def _empty_hook(*args: Any, **kwargs: Any) -> None:
+    return None
+
+
+def _progress_bar_dict(model: Any) -> Any:
+    def standard() -> dict[str, Any]:
+        trainer = model.trainer
+        items = find(".callbacks.progress.progress_bar:get_standard_metrics", package_of(model))(trainer)
+        loss = past_of(trainer).loss
+        return {"loss": "nan" if loss is None else f"{float(loss):.3g}", **items}
+
+    return standard
+
+
+def survey(trainer: Any, model: Any, data: Any, method: str) -> None:
+    past = past_of(trainer)
+    owners = {"LightningModule": [model], "LightningDataModule": [data] if data else [], "Callback": trainer.callbacks}
+    defined = [
+        (change, owner, name, function)
+        for change, kind, name in _hooks()
+        for owner in owners[kind]
+        if (function := places.user_method(owner, name))
+    ]
+    # Those that would stop the program come first, since they date it.
+    for change, owner, name, function in sorted(defined, key=lambda row: method not in _REFUSED_BY.get(row[2], ())):
+        if not past.calls(owner, name) and _restores(change, owner, name, function, method):
+            past.hooks.add((type(owner).__qualname__, name))
+            if name.startswith("on_init_"):
+                function(owner, trainer)
+
+
+def _restores(change: Change, owner: object, name: str, function: Any, method: str) -> bool:
+    location = places.definition(function)
+    if change.kind == "hook":
+        is_met = era.is_old or method in _REFUSED_BY[name]
+        return is_met and removed(change, location=location)
+    message = f"`{name}` is never called: it was removed in Lightning {change.removed}"
+    # In a current program it may be a helper, or a hook of some other library's.
+    files = [*places.class_files(type(owner)), *places.running_files()]
+    is_later = era.since >= version(change.removed)
+    if (is_later or not era.is_old) and (location is None or places.reads_attribute(files, name)):
+        return False
+    if is_later:
+        removed(change, is_evidence=False, message=message, location=location, severity="warning", way_past="unneeded")
+        return False
+    return removed(change, message=message, location=location)
