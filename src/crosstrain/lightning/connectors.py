@@ -108,7 +108,10 @@ def _move(options: dict[str, Any], name: str, asked: str, target: str, wanted: l
         argument, message = "accelerator", f'Lightning is asked for `accelerator="{name}"` on a machine with {has}'
         help = 'write `accelerator="auto"`'
     else:
-        argument, message = "devices", f"Lightning is asked for `devices={options['devices']!r}` on a machine with {has}"
+        argument, message = (
+            "devices",
+            f"Lightning is asked for `devices={options['devices']!r}` on a machine with {has}",
+        )
         help = 'write `devices="auto"`; if the real machine has more, pass `--devices`'
     if number != len(wanted):
         help += f"; on {number} in place of {len(wanted)}, the global batch size changes"

@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from crosstrain.findings.model import Note
-from crosstrain.findings.sites import user_sites
 from crosstrain.lightning import places
 from crosstrain.lightning.incidents import Incident, get_past
 from crosstrain.lightning.packages import find, package_of, package_of_class, rebase

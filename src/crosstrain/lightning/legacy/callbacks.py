@@ -48,7 +48,12 @@ def _construct(original: Method, callback: Any, args: tuple[Any, ...], kwargs: d
 def _make_checkpoint(original: Method, callback: Any, *args: Any, **kwargs: Any) -> None:
     keywords.translate("ModelCheckpoint", kwargs)
     has_moved = "save_on_exception" in inspect.signature(original).parameters
-    if has_moved and len(args) > 7 and isinstance(args[7], str) and _removed("ModelCheckpoint(7th positional argument)"):
+    if (
+        has_moved
+        and len(args) > 7
+        and isinstance(args[7], str)
+        and _removed("ModelCheckpoint(7th positional argument)")
+    ):
         args, kwargs = args[:6], {**dict(zip(_AFTER_SAVE_TOP_K, args[6:], strict=False)), **kwargs}
     if "filepath" in kwargs and _removed("ModelCheckpoint(filepath)", "filepath") and (path := kwargs.pop("filepath")):
         folder, name = (path, None) if os.path.isdir(path) else os.path.split(path)

@@ -132,7 +132,9 @@ def _log_returned(trainer: Any, hook: str, output: Any) -> None:
     if not isinstance(output, Mapping):
         return
     model = trainer.lightning_module
-    logged, shown = (dict(part) if isinstance(part := output.get(key), Mapping) else {} for key in ("log", "progress_bar"))
+    logged, shown = (
+        dict(part) if isinstance(part := output.get(key), Mapping) else {} for key in ("log", "progress_bar")
+    )
     # The other numbers were there for callbacks to monitor.
     watched = {} if hook == "training_step" else {key: value for key, value in output.items() if _is_number(value)}
     if not (logged or shown or watched):

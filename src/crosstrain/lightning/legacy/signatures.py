@@ -87,7 +87,9 @@ class Signatures:
 
         # Lightning reads it to see whether `dataloader_idx` may be left out.
         signature = inspect.signature(function)
-        optional = [item.replace(default=None) if item.kind in _POSITIONAL else item for item in signature.parameters.values()]
+        optional = [
+            item.replace(default=None) if item.kind in _POSITIONAL else item for item in signature.parameters.values()
+        ]
         functools.update_wrapper(adapter, function).__signature__ = signature.replace(parameters=optional)  # type: ignore[attr-defined]
         return adapter
 
@@ -110,7 +112,9 @@ class Signatures:
         if not load or not save or (kind, "on_load_checkpoint") in self._adapted:
             return
         taken = list(inspect.signature(load).parameters)
-        if taken[-1] not in _STATE or not removed("Callback.on_load_checkpoint(callback_state)", location=places.definition(load)):
+        if taken[-1] not in _STATE or not removed(
+            "Callback.on_load_checkpoint(callback_state)", location=places.definition(load)
+        ):
             return
 
         def on_save_checkpoint(self: Any, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:

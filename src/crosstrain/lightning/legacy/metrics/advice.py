@@ -22,7 +22,9 @@ def give(name: str, options: dict[str, Any], preds: Tensor, target: Tensor, loca
     if task != "binary":
         size = preds.shape[1] if preds.is_floating_point() else options.get("num_classes")
         keywords["num_classes" if task == "multiclass" else "num_labels"] = size
-    keywords.update({key: options[key] for key in _KEPT if options.get(key) not in (None, 0.5 if key == "threshold" else None)})
+    keywords.update(
+        {key: options[key] for key in _KEPT if options.get(key) not in (None, 0.5 if key == "threshold" else None)}
+    )
     if task != "binary" and options.get("average", "micro") != ("macro" if name in _RANKING else "micro"):
         keywords["average"] = options.get("average", "micro")
     holds_logits = preds.is_floating_point() and not bool(((preds >= 0) & (preds <= 1)).all())

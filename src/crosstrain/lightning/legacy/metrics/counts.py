@@ -43,7 +43,9 @@ def collect(preds: Tensor, target: Tensor, options: Options) -> Tensor:
         preds = (preds | ~target if task == "multiclass" else preds == target).flatten(1).all(1).view(-1, 1, 1)
         target, task = torch.ones_like(preds), "multiclass"
     counts_negatives = task == "multilabel" or (task == "binary" and average in ("micro", "samples"))
-    cells = torch.stack([preds & target, preds & ~target, ~preds & ~target, ~preds & target, ~target & counts_negatives], -1)
+    cells = torch.stack(
+        [preds & target, preds & ~target, ~preds & ~target, ~preds & target, ~target & counts_negatives], -1
+    )
     if ignored is not None and 0 <= ignored < cells.shape[1]:
         cells[:, ignored] = False
     elif ignored is not None:

@@ -46,7 +46,9 @@ def indicators(preds: Tensor, target: Tensor, options: dict[str, Any]) -> tuple[
     classes = options.get("num_classes")
     if task != "multiclass":
         if target.numel() and int(target.max()) > 1:
-            raise ValueError("If `preds` and `target` are of one shape and `preds` are floats, `target` must be binary.")
+            raise ValueError(
+                "If `preds` and `target` are of one shape and `preds` are floats, `target` must be binary."
+            )
         preds = _top(preds, top_k) if top_k else preds >= options.get("threshold", 0.5)
         classes = 2
     if task == "multiclass" or multiclass:

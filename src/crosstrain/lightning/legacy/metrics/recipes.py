@@ -63,7 +63,9 @@ RECIPES = {
         "threshold top_k reduce num_classes ignore_index mdmc_reduce multiclass",
         "reduce mdmc_reduce num_classes top_k threshold multiclass ignore_index",
     ),
-    "HammingDistance": Recipe("hamming_distance", counts, counts.hamming_distance, "threshold", "", {"reduce": "micro"}),
+    "HammingDistance": Recipe(
+        "hamming_distance", counts, counts.hamming_distance, "threshold", "", {"reduce": "micro"}
+    ),
     "ConfusionMatrix": Recipe(
         "confusion_matrix", confusion, confusion.matrix, "num_classes normalize threshold multilabel"
     ),
@@ -78,7 +80,12 @@ RECIPES = {
     "CohenKappa": Recipe("cohen_kappa", confusion, confusion.kappa, "num_classes weights threshold"),
     "MatthewsCorrCoef": Recipe("matthews_corrcoef", confusion, confusion.matthews, "num_classes threshold"),
     "AUROC": Recipe(
-        "auroc", curves, curves.today("auroc", "average", "max_fpr", by_rank=True), f"{_CURVE} average max_fpr", "", _MACRO
+        "auroc",
+        curves,
+        curves.today("auroc", "average", "max_fpr", by_rank=True),
+        f"{_CURVE} average max_fpr",
+        "",
+        _MACRO,
     ),
     "AveragePrecision": Recipe(
         "average_precision",
