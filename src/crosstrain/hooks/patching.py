@@ -96,7 +96,8 @@ def _when_executed(module: Any, apply: Callable[[ModuleType], object]) -> None:
     def __setattr__(self: ModuleSpec, name: str, value: Any) -> None:
         if name == "_initializing":
             self.__class__ = plain
-        object.__setattr__(self, name, value)
+        # Not `object`'s: an earlier call may be waiting for the same module.
+        plain.__setattr__(self, name, value)
         if name == "_initializing" and spec.name in sys.modules:
             apply(sys.modules[spec.name])
 
