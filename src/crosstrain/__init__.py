@@ -7,24 +7,30 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from types import ModuleType
 
+from crosstrain import targets
 from crosstrain.targets import MOST_DEVICES
 
 __all__ = ["enable", "simulate"]
 
 
-def simulate(target: str = "cuda", devices: int = 1) -> AbstractContextManager[None]:
+def simulate(
+    target: str = "cuda", devices: int = 1, *, version: str | None = None, mode: str | None = None
+) -> AbstractContextManager[None]:
     """Give the code in a `with` block virtual devices, on which a fault raises what the hardware raises.
 
     Leaving the block undoes every patch, and its tensors are then plain CPU tensors.
     """
-    if target != "cuda":
-        raise ValueError(f"cannot simulate {target!r}: the only virtual device is 'cuda'")
+    if target == "cpu":
+        raise ValueError("cannot simulate 'cpu': it is this machine")
+    described = targets.describe(target).choose(version, mode)
     if not isinstance(devices, int) or not 1 <= devices <= MOST_DEVICES:
         raise ValueError(f"devices must be a whole number from 1 to {MOST_DEVICES}, not {devices!r}")
+    described.require_room_for(devices)
     # Imported late, so that the command starts without torch.
+    from crosstrain import vendors
     from crosstrain.virtual import machine
 
-    return machine.simulate(devices)
+    return machine.simulate(devices, described, lambda patches: vendors.install(patches, target))
 
 
 def enable(

@@ -83,6 +83,8 @@ def _program_command(
     usage = "%(prog)s [options] (SCRIPT | NOTEBOOK | -m MODULE) [ARGS...]"
     parser = add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="everything after it belongs to it")
+    parser.add_argument("--target-version", metavar="VERSION", help="the target's software (default: the newest known)")
+    parser.add_argument("--target-mode", metavar="MODE", help="eager or lazy, on a target that has both")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, as with `python -m`")
     ranks.add_flags(parser, several_nodes=name == "run")
     return parser

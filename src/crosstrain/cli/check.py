@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from crosstrain import rules
-from crosstrain.cli import exit_codes, ranks
+from crosstrain.cli import exit_codes, ranks, where
 from crosstrain.cli.arguments import UsageError, program_command
 from crosstrain.findings import github, sarif, text
 from crosstrain.findings import report as reports
@@ -46,9 +46,12 @@ def main(options: argparse.Namespace) -> int:
 
 
 def settings_for(options: argparse.Namespace) -> Settings:
+    where.validate(options)
     return Settings(
         rehearsal=True,
         target=options.target,
+        target_version=options.target_version,
+        target_mode=options.target_mode,
         virtual=True,
         devices=ranks.virtual_devices(options),
         scratch="",

@@ -8,13 +8,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
+from crosstrain import targets
 from crosstrain.hooks import constructors, operations, stand_ins
 from crosstrain.hooks.calls import Call, tensors_in
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST, on_device, requested_device, with_index_spelt_out
-from crosstrain.virtual import cuda_api
-from crosstrain.virtual.driver import Driver
-from crosstrain.virtual.generators import RandomStreams
+from crosstrain.virtual import absent
+from crosstrain.virtual.generators import generator_stand_in
 from crosstrain.virtual.work import Meter
 
 
@@ -25,7 +27,10 @@ def install(patches: Patches, meter: Meter | None = None) -> None:
             meter(call, call.tensors(), results)
         return result
 
-    stand_ins.provide(patches, cuda_api.device_calls(Driver(0), RandomStreams()))
+    patches.on_undo(targets.use(targets.describe("cpu")))
+    stand_ins.provide(patches, absent.stand_ins(strict=False))
+    real = torch.Generator
+    stand_ins.provide(patches, {"torch": {"Generator": generator_stand_in(lambda device: real())}})
     patches.replace("torch.serialization:default_restore_location", _restore_on_host)
     patches.replace("torch.storage:_StorageBase.cuda", lambda _: lambda storage, *args, **kwargs: storage)
     constructors.replace_typed_constructors(patches, lambda native, twin, home: lambda *args, device=None: twin(*args))

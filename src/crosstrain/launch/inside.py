@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from crosstrain import vendors
 from crosstrain.hooks import optimizers, processes
 from crosstrain.hooks.patching import Patches
 from crosstrain.launch import ranks
@@ -22,4 +23,5 @@ def start() -> None:
         from crosstrain.launch.training import Training
 
         patches.when_imported("torch", Training(patches, settings).attach)
+    vendors.install(patches, settings.virtual_kind)
     ranks.install(patches, settings)

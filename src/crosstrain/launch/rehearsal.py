@@ -57,7 +57,8 @@ class Rehearsal:
         if self._settings.target == "cpu":
             host.install(self._patches, work.meter(self._spend_on_host))
         else:
-            machine.install(self._patches, self._settings.devices or 1, work.meter(self._budget.spend))
+            meter, target = work.meter(self._budget.spend), self._settings.describe()
+            machine.install(self._patches, self._settings.devices or 1, meter, target=target)
         events.listen(DeviceReached, self._note_device)
         events.listen(refusals.Gap, lambda gap: journal.inconclusive(gap.reason, locate(user_site())))
         events.listen(refusals.Approximated, lambda event: journal.not_simulated(event.what))

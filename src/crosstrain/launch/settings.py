@@ -8,6 +8,8 @@ import signal
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
+from crosstrain import targets
+
 VARIABLE = "CROSSTRAIN_SETTINGS"
 STARTUP_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # Asks a rehearsed program where it is. Chosen because programs leave it alone.
@@ -24,6 +26,8 @@ class Settings:
     devices: int | None
     scratch: str
     """Under `check`, a folder that every process may write, and that is removed when the program ends."""
+    target_version: str | None = None
+    target_mode: str | None = None
     steps: int | None = None
     scan_all: bool = False
     repair: list[str] = field(default_factory=list)
@@ -34,6 +38,14 @@ class Settings:
     def is_first_process(self) -> bool:
         # `check` starts the program as its child; `run` becomes it.
         return self.command_pid == (os.getppid() if self.rehearsal else os.getpid())
+
+    @property
+    def virtual_kind(self) -> str | None:
+        return (self.target or "cuda") if self.virtual else None
+
+    def describe(self, kind: str | None = None) -> targets.Target:
+        """The target, with the version and mode that were chosen."""
+        return targets.describe(kind or self.target or "cuda").choose(self.target_version, self.target_mode)
 
     @property
     def journal(self) -> str:

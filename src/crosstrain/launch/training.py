@@ -47,18 +47,19 @@ class Training:
         events.listen(Uncaught, explain)
 
     def _install_device(self) -> str:
-        from crosstrain.devices import cuda, host
+        from crosstrain.devices import host, presence, real
         from crosstrain.virtual import machine
 
         settings = self._settings
         if settings.virtual and settings.target != "cpu":
-            machine.install(self._patches, settings.devices or 1, tag_devices=False)
-            return "virtual cuda"
-        if settings.target != "cpu" and cuda.is_present():
-            cuda.install(self._patches)
-            return "cuda"
-        host.install(self._patches)
-        return "cpu"
+            machine.install(self._patches, settings.devices or 1, tag_devices=False, target=settings.describe())
+            return f"virtual {settings.describe().kind}"
+        kind = settings.target or presence.best()
+        if kind == "cpu":
+            host.install(self._patches)
+        else:
+            real.install(self._patches, settings.describe(kind))
+        return kind
 
     def _may_repair(self, rule: str, is_opt_in: bool) -> bool:
         """A rule's own id outranks `all`."""

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterable
 
-from crosstrain import rules
+from crosstrain import rules, vendors
 from crosstrain.hooks import events, optimizers
 from crosstrain.hooks.patching import Patches
 from crosstrain.launch.settings import VARIABLE, Settings
@@ -32,6 +32,7 @@ def enable(target: str | None, virtual: bool, devices: int | None, repair: Itera
     _enabled = (patches := Patches()), settings
     try:
         optimizers.install(patches)
+        vendors.install(patches, settings.virtual_kind)
         Training(patches, settings, say=lambda message: print(message, file=sys.stderr)).attach(torch)
     except BaseException:
         disable()

@@ -1,52 +1,96 @@
 """The program names a device that the machine does not have.
 
-Either a second GPU on a machine with one ("CUDA error: invalid device ordinal"), or another kind of device, such as
-a hard-coded `"mps"`. If the real machine has more GPUs, say so with `--devices`.
+Either a second GPU on a machine with one ("CUDA error: invalid device ordinal"), or another kind of device: `.cuda()`
+on a Mac or a Gaudi ("Torch not compiled with CUDA enabled"), or a hard-coded `"mps"` on a CUDA machine. If the real
+machine has more devices, say so with `--devices`. Autocast for an absent device does nothing, which is a warning.
 
-Choose the device once, from what is present. `run` uses the current GPU in place of the missing device.
+Choose the device once, from what is present. `run` uses the target in place of the missing device. Autocast is carried
+over with bfloat16 in place of float16, because a `GradScaler` that was made for the absent device is off.
 """
 
 from __future__ import annotations
 
+import linecache
 import re
 from typing import Any
 
 import torch
 
+from crosstrain import targets
+from crosstrain.findings.model import Note
+from crosstrain.findings.sites import locate, user_site
+from crosstrain.hooks.mixed_precision import ForeignAutocast
 from crosstrain.hooks.operations import Failure
 from crosstrain.hooks.requests import on_device, requested_device
+from crosstrain.remedies import renaming
+from crosstrain.rules import _mentions
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
+from crosstrain.virtual import absent
 
-_ABSENT = re.compile(
-    r"invalid device ordinal|Invalid device id|not linked with support for|not compiled with \w+ enabled"
-    r"|with arguments from the '(MPS|XPU|HPU|XLA)' backend|Attempting to deserialize object on"
-    r"|don't know how to restore data location|No module named 'torch\.\w+'"
-)
-_CHOOSERS = ("set_device", "exchange_device", "get_device_properties")
+_ORDINAL = re.compile(r"invalid device ordinal|Invalid device id|Attempting to deserialize object on")
+_CHOOSERS = ("set_device", "exchange_device", "exchange", "get_device_properties")
+
+
+def watch(inspector: Inspector) -> None:
+    def on_autocast(event: ForeignAutocast) -> None:
+        kind, target = event.kind, targets.current()
+        message = f"autocast for {kind} does nothing on {target.title}"
+        fault = Fault(
+            lambda: Explanation(message, "use `torch.autocast(device.type)`, with the device that the model is on"),
+            lambda: renaming.autocast_on_target(event),
+            severity="warning",
+            is_consequence=kind in absent.adopted or not event.is_enabled,
+        )
+        if remedy := inspector.report("missing-device", fault):
+            remedy()
+
+    inspector.listen(ForeignAutocast, on_autocast)
 
 
 def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
-    call = failure.call
-    if not _ABSENT.search(str(failure.error)) or not torch.cuda.device_count():
-        return None
+    if kind := getattr(failure.error, "absent_kind", None):
+        return Fault(
+            lambda: _other_kind(kind),
+            lambda: renaming.run_on_target(failure.call),
+            is_consequence=kind in absent.adopted,
+        )
+    return _beyond_the_last(failure) if _ORDINAL.search(str(failure.error)) else None
+
+
+def _machine() -> str:
+    count = absent.target_call("device_count", 1)
+    return f"a machine with {count} {targets.current().noun}{'s' * (count > 1)}"
+
+
+def _other_kind(kind: str) -> Explanation:
+    here = locate(user_site())
+    is_spelt_here = here is not None and kind in linecache.getline(here.file, here.line)
+    notes = [] if is_spelt_here else [Note(f"{kind} is named here", place) for place in _mentions.literals(kind)[:2]]
+    help = (
+        f"choose the device once, as in `{targets.current().choice}`, and use that, or the device of a tensor at hand"
+    )
+    facts = {"kind": "absent-device", "missing": kind, "device": targets.current().kind}
+    cause = None if is_spelt_here else kind
+    return Explanation(f"there is no {kind} on {_machine()}", help, notes, cause=cause, facts=facts)
+
+
+def _beyond_the_last(failure: Failure) -> Fault | None:
+    call, kind = failure.call, targets.current().kind
     missing = call.argument(0, "device") if call.name in _CHOOSERS else requested_device(call)
-    if missing is None:
+    if missing is None or kind == "cpu":
         return None
-    name = f"cuda:{missing}" if isinstance(missing, int) else str(missing)
+    name = f"{kind}:{missing}" if isinstance(missing, int) else str(missing)
 
     def explain() -> Explanation:
-        count = torch.cuda.device_count()
-        help = 'choose from what is present, as in `"cuda" if torch.cuda.is_available() else "cpu"`'
-        if name.startswith("cuda"):
-            help = "stay below `torch.cuda.device_count()`; if the real machine has more GPUs, pass `--devices`"
-        return Explanation(
-            f"there is no {name} on a machine with {count} CUDA GPU{'s' * (count > 1)}", help, cause=name
-        )
+        count = "torch_xla.device_count()" if kind == "xla" else f"torch.{kind}.device_count()"
+        help = f"stay below `{count}`; if the real machine has more, pass `--devices`"
+        facts = {"kind": "absent-device", "missing": name, "device": f"{kind}:0"}
+        return Explanation(f"there is no {name} on {_machine()}", help, cause=name, facts=facts)
 
     def remedy() -> Any:
-        index = torch.cuda.current_device()
+        index = absent.target_call("current_device", 0)
         if call.name in _CHOOSERS:
             return call.with_argument(0, "device", index).run()
-        return on_device(call, torch.device("cuda", index)).run()
+        return on_device(call, torch.device(kind, index)).run()
 
     return Fault(explain, remedy)

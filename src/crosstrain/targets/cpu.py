@@ -3,5 +3,11 @@
 from crosstrain.targets.description import Target
 
 TARGET = Target(
-    kind="cpu", title="the CPU", software="torch", versions={"2.13": "eager"}, backend="gloo", is_accelerator=False
+    kind="cpu",
+    title="the CPU",
+    noun="CPU",
+    software="torch",
+    versions={"2.13": "eager"},
+    backend="gloo",
+    is_accelerator=False,
 )

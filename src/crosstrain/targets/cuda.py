@@ -13,6 +13,7 @@ CUDNN_VERSION = 91900
 TARGET = Target(
     kind="cuda",
     title="CUDA",
+    noun="CUDA GPU",
     software="CUDA",
     versions={CUDA_VERSION: "eager"},
     memory_bytes=MEMORY_BYTES,

@@ -19,6 +19,8 @@ class Target:
     """torch's name for the device type."""
     title: str
     """What sentences call it."""
+    noun: str
+    """What sentences call one device."""
     software: str
     versions: Mapping[str, str]
     """The versions of `software` that are described, the default first, each with its default mode."""
@@ -27,6 +29,10 @@ class Target:
     """With 1 or 0 in this variable, a program chooses its mode."""
     package: str | None = None
     """The vendor's package, without which torch cannot reach the device."""
+    entry_module: str = ""
+    """The part of that package whose import registers the device."""
+    choice: str = "device = torch.accelerator.current_accelerator(True) or torch.device('cpu')"
+    """How a program gets hold of the device."""
 
     most_devices: int = MOST_DEVICES
     memory_bytes: int = 0
@@ -54,6 +60,7 @@ class Target:
     """The operators that copy a CPU operand to the device, where CUDA refuses it."""
     copies_when_lazy: bool = False
     """Whether all operators do that in lazy mode."""
+    pins_memory: bool = True
     takes_host_generator: bool = False
     replaces_parameters: bool = False
     """Whether `Module.to` makes new parameters, in place of changing the old ones."""
@@ -61,6 +68,8 @@ class Target:
     """The call that ends a graph in lazy mode."""
     read_ends_graph: bool = False
     """Whether reading a value runs all that is pending, or only what the value needs."""
+    compiles_subscripts: bool = False
+    """Whether the numbers in `x[3]` and `x[2:5]` are part of a compiled graph."""
 
     chosen: Mapping[str, str] = field(default_factory=dict)
     """The `version` and `mode` that the user asked for, if any."""
@@ -78,6 +87,10 @@ class Target:
     @property
     def is_lazy(self) -> bool:
         return self.mode == "lazy"
+
+    def require_room_for(self, devices: int) -> None:
+        if devices > self.most_devices:
+            raise ValueError(f"a machine has at most {self.most_devices} {self.noun}, not {devices}")
 
     def choose(self, version: str | None = None, mode: str | None = None) -> Target:
         if version is not None and version not in self.versions:

@@ -5,10 +5,13 @@ from crosstrain.targets.description import Target
 TARGET = Target(
     kind="ipu",
     title="PopTorch",
+    noun="IPU",
     software="PopTorch",
     versions={"3.4": "traced"},
     modes=("traced",),
     package="poptorch",
+    entry_module="poptorch",
+    choice="model = poptorch.trainingModel(model, optimizer=optimizer)",
     memory_bytes=900 * 2**20,
     is_accelerator=False,
     unlisted="unsupported",

@@ -7,10 +7,14 @@ _ARITHMETIC = "add sub rsub subtract mul multiply div rdiv divide truediv true_d
 TARGET = Target(
     kind="xla",
     title="XLA",
+    noun="XLA device",
     software="torch_xla",
     versions={"2.9": "lazy", "2.6": "lazy"},
     modes=("lazy", "eager"),
     package="torch_xla",
+    entry_module="torch_xla",
+    choice="device = torch_xla.device()",
+    pins_memory=False,
     memory_bytes=16 * 2**30,
     backend="xla",
     is_accelerator=False,
@@ -20,6 +24,7 @@ TARGET = Target(
     mixes_floats=True,
     host_operands=frozenset(_ARITHMETIC.split()),
     takes_host_generator=True,
+    compiles_subscripts=True,
     replaces_parameters=True,
     mark_step="torch_xla.sync()",
 )

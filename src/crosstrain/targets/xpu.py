@@ -14,6 +14,7 @@ _API = """
 TARGET = Target(
     kind="xpu",
     title="XPU",
+    noun="Intel GPU",
     software="torch",
     versions={"2.13": "eager"},
     memory_bytes=48 * 2**30,

@@ -12,7 +12,7 @@ from crosstrain import targets
 from crosstrain.findings.sites import direct_user_site
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.operations import as_operation
-from crosstrain.hooks.requests import HOST
+from crosstrain.hooks.requests import HOST, parse_device
 from crosstrain.virtual import cuda_api, device_api
 from crosstrain.virtual.cuda_api import StandIns
 from crosstrain.virtual.driver import Driver, absence
@@ -25,6 +25,9 @@ _NEED_THE_DEVICE = """
     get_device_properties mem_get_info recommended_max_memory reset_peak_memory_stats set_device
     set_per_process_memory_fraction synchronize
 """.split()
+
+adopted: set[str] = set()
+"""The absent devices that the program has been told it has. Their names mean the target, and are no further fault."""
 
 
 @dataclass
@@ -42,6 +45,19 @@ def target_call(name: str, default: Any, *args: Any) -> Any:
     return function(*args) if function else default
 
 
+def choose_device(index: int) -> None:
+    """Make this device current, if the target has it."""
+    if 1 < target_call("device_count", 1) > index:
+        target_call("set_device", None, index)
+
+
+def present_device(index: int | None = None) -> torch.device:
+    """The target's device of this number, or else its current one."""
+    kind = targets.current().kind
+    is_present = index is not None and 1 < target_call("device_count", 1) > index
+    return HOST if kind == "cpu" else torch.device(kind, index if is_present else None)
+
+
 class Alias(Driver):
     """The driver of an absent device. When `strict`, it refuses before it passes a call on."""
 
@@ -52,14 +68,14 @@ class Alias(Driver):
     def is_available(self) -> bool:
         if direct_user_site() is None:
             return False
-        emit(probe := Probed(self.kind))
+        emit(probe := Probed(self.kind, self.kind in adopted))
         return probe.is_present
 
     def count(self) -> int:
         return int(target_call("device_count", 1)) if self.is_available() else 0
 
     def initialise(self) -> None:
-        if self._strict:
+        if self._strict and self.kind not in adopted:
             refuse(absence(self.kind))
 
     def when_ready(self, action: Callable[[], object]) -> None:
@@ -91,6 +107,7 @@ class Alias(Driver):
 
 def stand_ins(strict: bool) -> StandIns:
     """For each device that torch has a module for, other than the target."""
+    adopted.clear()
     everything: StandIns = {}
     for kind in targets.TARGETS:
         if kind in ("cpu", targets.current().kind) or targets.describe(kind).package:
@@ -98,11 +115,24 @@ def stand_ins(strict: bool) -> StandIns:
         alias = Alias(kind, strict)
         if kind == "cuda":
             everything |= cuda_api.device_calls(alias, RandomStreams())
+            for module in ("torch.cuda", "torch.cuda.memory"):
+                everything[module]["_get_device_index"] = _index_finder(alias)
         else:
             everything[f"torch.{kind}"] = _module(alias)
         for module in (f"torch.{kind}", *(["torch.backends.mps"] if kind == "mps" else [])):
             everything.setdefault(module, {})["is_available"] = _question(alias)
     return everything
+
+
+def _index_finder(alias: Alias) -> Callable[..., int]:
+    """torch's own refuses the target's devices, which the program takes for CUDA's."""
+
+    def _get_device_index(device: Any, optional: bool = False, allow_cpu: bool = False) -> int:
+        index = getattr(device, "idx", device)
+        index = parse_device(index).index if isinstance(index, (str, torch.device)) else index
+        return alias.current() if index is None else int(index)
+
+    return _get_device_index
 
 
 def _question(alias: Alias) -> Callable[[], bool]:
@@ -116,12 +146,12 @@ def _question(alias: Alias) -> Callable[[], bool]:
 
 def _module(alias: Alias) -> dict[str, Any]:
     def needing_the_device(function: Callable[..., Any]) -> Callable[..., Any]:
-        @as_operation
         def device_call(*args: Any, **kwargs: Any) -> Any:
             alias.initialise()
             return function(*args, **kwargs)
 
-        return device_call
+        device_call.asks_absent_device = True  # type: ignore[attr-defined]
+        return as_operation(device_call)
 
     names = device_api.functions(alias, RandomStreams())
     needy = [*_NEED_THE_DEVICE, *(["empty_cache"] if alias.kind == "mps" else [])]

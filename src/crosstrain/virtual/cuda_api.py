@@ -91,6 +91,8 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
     def get_device_properties(device: Any = None) -> Any:
         return _properties(driver.resolve(torch.device("cuda", index_of(device))).index or 0)
 
+    get_device_properties.asks_absent_device = True  # type: ignore[attr-defined]
+
     def memory_info(device: Any = None) -> tuple[int, int]:
         return cuda.MEMORY_BYTES - memory.allocated(index_of(device)), cuda.MEMORY_BYTES
 

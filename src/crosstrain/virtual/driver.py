@@ -22,9 +22,11 @@ FORK_MESSAGE = (
 
 def absence(kind: str) -> Exception:
     """What torch raises for a kind of device that it was built without."""
-    if kind == "cuda":
-        return AssertionError("Torch not compiled with CUDA enabled")
-    return RuntimeError(f"PyTorch is not linked with support for {kind} devices")
+    error: Exception = RuntimeError(f"PyTorch is not linked with support for {kind} devices")
+    if kind in ("cuda", "xpu"):
+        error = AssertionError(f"Torch not compiled with {kind.upper()} enabled")
+    error.absent_kind = kind  # type: ignore[attr-defined]
+    return error
 
 
 class _Thread(threading.local):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from crosstrain import targets
-from crosstrain.hooks import autograd, compilers, constructors, operations, stand_ins
+from crosstrain.hooks import autograd, compilers, constructors, conversions, mixed_precision, operations, stand_ins
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST
@@ -61,8 +61,11 @@ def install(
     constructors.watch_borrowed_memory(patches, mark_if_unknown)
     autograd.install(patches, attributes.place_of, attributes.adopt_gradient)
     compilers.install(patches, lambda what: emit(Approximated(what)))
+    mixed_precision.install(patches)
+    if target.replaces_parameters:
+        conversions.install(patches)
     executor = Executor if target.kind == "cuda" else OtherExecutor
-    operations.install(patches, executor(driver, random, meter), Executor.whole)
+    operations.install(patches, executor(driver, random, meter), executor.whole)
 
 
 def device_count() -> int | None:
@@ -71,7 +74,10 @@ def device_count() -> int | None:
 
 
 @contextlib.contextmanager
-def simulate(devices: int, target: Target | None = None) -> Iterator[None]:
+def simulate(
+    devices: int, target: Target | None = None, equip: Callable[[Patches], None] = lambda patches: None
+) -> Iterator[None]:
+    """`equip` adds what higher layers bring to the machine."""
     if _driver is not None:
         if target and target.kind != _driver.kind:
             raise RuntimeError(f"cannot simulate {target.kind} while {_driver.kind} is being simulated")
@@ -85,6 +91,7 @@ def simulate(devices: int, target: Target | None = None) -> Iterator[None]:
     patches = Patches()
     try:
         install(patches, devices, target=target)
+        equip(patches)
         yield
     finally:
         patches.undo()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from crosstrain import targets
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.operations import as_operation
 from crosstrain.virtual.refusals import refuse
@@ -46,10 +47,11 @@ def check_read(call: Call) -> None:
         refuse(Untraceable(f"{how} copies a value to the host, which a static graph cannot do", help))
 
 
-def object_to(message: str, help: str) -> None:
-    """Raise, as an operation does. A rehearsal reports it, and this returns."""
+def object_to(message: str, help: str, culprits: Sequence[object] = ()) -> None:
+    """Raise, as an operation does. A rehearsal reports it, and this returns. Other targets have no such limits."""
 
-    def trace() -> None:
+    def trace(*culprits: object) -> None:
         refuse(Untraceable(message, help))
 
-    as_operation(trace)()
+    if targets.current().kind == "ipu":
+        as_operation(trace)(*culprits)

@@ -1,0 +1,113 @@
+"""A real accelerator as the target. Calls go straight to torch; the rules see those that fail."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from crosstrain import targets
+from crosstrain.hooks import constructors, conversions, marks, mixed_precision, operations, stand_ins
+from crosstrain.hooks.calls import Call
+from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.requests import HOST, MOVES, parse_device, requested_device, with_index_spelt_out
+from crosstrain.targets import Target
+from crosstrain.virtual import absent
+from crosstrain.virtual.driver import absence
+from crosstrain.virtual.generators import generator_stand_in
+
+
+def install(patches: Patches, target: Target) -> None:
+    patches.on_undo(targets.use(target))
+    if target.lazy_variable and (mode := target.chosen.get("mode")):
+        stand_ins.default_variable(patches, target.lazy_variable, str(int(mode == "lazy")))
+    elif target.kind == "xla" and not target.is_lazy:
+        patches.when_imported("torch_xla", lambda package: package.experimental.eager_mode(True))
+    stand_ins.watch_plain_functions(patches)
+    stand_ins.provide(patches, absent.stand_ins(strict=True))
+    constructors.replace_typed_constructors(patches, functools.partial(_constructor, target))
+    constructors.watch_default_type(patches, None if target.kind == "cuda" else _set_default_device)
+    mixed_precision.install(patches)
+    marks.watch_real(patches, target.kind)
+    if target.replaces_parameters:
+        conversions.install(patches)
+    if target.kind == "cuda":
+        patches.replace("torch._C:_cuda_setDevice", _watch_set_device)
+    else:
+        stand_ins.provide(patches, {"torch": {"Generator": _generator_class(target)}})
+    patches.replace("torch.serialization:default_restore_location", _watch_loading)
+    operations.install(patches, functools.partial(_execute, target))
+
+
+def _execute(target: Target, call: Call) -> Any:
+    if call.name in MOVES or "device" in call.kwargs:
+        _require(requested_device(call), target)
+    if target.kind != "cuda":
+        if call.name in ("device", "_parse_to"):
+            call = with_index_spelt_out(call)
+        elif call.name == "pin_memory" and not target.pins_memory:
+            return call.args[0].clone()
+        elif call.kwargs.get("pin_memory") and not target.pins_memory:
+            call = call.with_keywords(pin_memory=False)
+    return call.run()
+
+
+def _require(device: torch.device | None, target: Target) -> None:
+    if device is None or device.type == "cpu" or device.type not in targets.TARGETS:
+        return
+    if device.type != target.kind:
+        raise absence(device.type)
+    if target.package:
+        _load(target.entry_module)
+
+
+@functools.cache
+def _load(module: str) -> None:
+    """As late as possible, because the package reads variables that the program may set."""
+    with operations.watching(False):
+        importlib.import_module(module)
+
+
+def _constructor(
+    target: Target, native: constructors.Constructor, twin: constructors.Constructor, home: torch.device | None
+) -> constructors.Constructor:
+    if home is None or home.type in ("cpu", target.kind):
+        return native
+    return lambda *args, device=None: twin(*args).to(device or home)
+
+
+def _set_default_device(device: torch.device) -> None:
+    torch.set_default_device(None if device == HOST else device)
+
+
+def _generator_class(target: Target) -> type:
+    real = torch.Generator
+
+    @operations.as_operation
+    def generator(device: Any) -> torch.Generator:
+        _require(device := parse_device(device), target)
+        return real(HOST if target.takes_host_generator else device)
+
+    return generator_stand_in(generator)
+
+
+def _watch_set_device(original: Callable[[int], None]) -> Callable[[int], None]:
+    @operations.as_operation
+    def set_device(index: int) -> None:
+        original(index)
+
+    return set_device
+
+
+def _watch_loading(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    @operations.as_operation
+    def load(storage: Any, device: Any) -> Any:
+        if str(device).startswith(targets.TARGETS):
+            _require(parse_device(device), targets.current())
+        # XLA's tensors have no storage to restore.
+        return original(storage, "cpu" if str(device).startswith("xla") else str(device))
+
+    return lambda storage, location: load(storage, device=location)

@@ -1,0 +1,66 @@
+"""An event for a move of a module that makes new parameters, as a move to or from XLA does."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from crosstrain.hooks.events import emit
+from crosstrain.hooks.patching import Patches
+
+
+@dataclass
+class Slot:
+    owner: nn.Module
+    attribute: str
+    name: str
+    """Its path from the module that was moved."""
+    old: nn.Parameter
+
+    @property
+    def new(self) -> Any:
+        return self.owner._parameters[self.attribute]
+
+
+@dataclass
+class ParametersReplaced:
+    slots: list[Slot]
+
+
+class _Thread(threading.local):
+    is_converting = False
+
+
+_thread = _Thread()
+
+
+def install(patches: Patches) -> None:
+    patches.replace("torch.nn:Module._apply", _announce)
+
+
+def _announce(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
+    @functools.wraps(original)
+    def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+        if _thread.is_converting:
+            return original(self, *args, **kwargs)
+        slots = [
+            Slot(owner, attribute, f"{path}.{attribute}".lstrip("."), parameter)
+            for path, owner in self.named_modules()
+            for attribute, parameter in owner._parameters.items()
+            if parameter is not None and not parameter.is_meta
+        ]
+        _thread.is_converting = True
+        try:
+            result = original(self, *args, **kwargs)
+        finally:
+            _thread.is_converting = False
+        if replaced := [slot for slot in slots if slot.new is not slot.old]:
+            emit(ParametersReplaced(replaced))
+        return result
+
+    return _apply
