@@ -22,7 +22,9 @@ from crosstrain.virtual.refusals import Approximated
 
 _ROOT = "habana_frameworks.torch"
 _TUNING = "hpu_set_env hpu_initialize hpu_inference_initialize hpu_set_inference_env hpu_reset_env".split()
-_RANDOM = "manual_seed manual_seed_all seed initial_seed get_rng_state get_rng_state_all set_rng_state set_rng_state_all"
+_RANDOM = (
+    "manual_seed manual_seed_all seed initial_seed get_rng_state get_rng_state_all set_rng_state set_rng_state_all"
+)
 _LAUNCHERS = (
     ("WORLD_SIZE", "RANK", "LOCAL_RANK"),
     ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_LOCAL_RANK"),
@@ -38,7 +40,10 @@ def contents(patches: Patches) -> Contents:
     device = vars(torch.hpu)  # type: ignore[attr-defined]
     random = {name: device[name] for name in _RANDOM.split()}
     device |= {
-        **{name: tuning(f"hpu.{name}") for name in ("enable_dynamic_shape", "disable_dynamic_shape", "setDeterministic")},
+        **{
+            name: tuning(f"hpu.{name}")
+            for name in ("enable_dynamic_shape", "disable_dynamic_shape", "setDeterministic")
+        },
         "get_device_name": always("GAUDI2"),
         "memory_stats": memory_stats,
         "random": types.SimpleNamespace(**random),
@@ -91,7 +96,9 @@ def memory_stats(device: Any = None) -> dict[str, int]:
 
 
 def wrap_in_hpu_graph(module: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
-    emit(Approximated("an HPU graph ran its module anew at each call, so what only a replay gets wrong was not checked"))
+    emit(
+        Approximated("an HPU graph ran its module anew at each call, so what only a replay gets wrong was not checked")
+    )
     module.register_forward_hook(lambda *_: mark_step())
     return module
 

@@ -65,7 +65,10 @@ def contents(patches: Patches) -> Contents:
     return {
         "torch_xla": {
             "__version__": f"{described.version}.0",
-            **{name: getattr(replicas, name) for name in ("device", "devices", "device_count", "real_devices", "launch")},
+            **{
+                name: getattr(replicas, name)
+                for name in ("device", "devices", "device_count", "real_devices", "launch")
+            },
             "sync": steps.mark_step,
             "step": steps.compile,
             "compile": steps.compile,
