@@ -1,4 +1,4 @@
-"""An event for a move of a module that makes new parameters, as a move to or from XLA does."""
+"""Events for a move of a module that makes new parameters, as a move to or from XLA does, and for their ties."""
 
 from __future__ import annotations
 
@@ -32,6 +32,13 @@ class ParametersReplaced:
     slots: list[Slot]
 
 
+@dataclass
+class ParameterSet:
+    owner: nn.Module
+    attribute: str
+    parameter: nn.Parameter
+
+
 class _Thread(threading.local):
     is_converting = False
 
@@ -41,6 +48,8 @@ _thread = _Thread()
 
 def install(patches: Patches) -> None:
     patches.replace("torch.nn:Module._apply", _announce)
+    hook = nn.modules.module.register_module_parameter_registration_hook(lambda *given: emit(ParameterSet(*given)))
+    patches.on_undo(hook.remove)
 
 
 def _announce(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:

@@ -7,7 +7,7 @@ import functools
 import linecache
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from crosstrain import targets
 from crosstrain.findings.model import Location
@@ -53,6 +53,11 @@ def can_choose(kind: str) -> bool:
             # Lightning's names.
             return True
     return False
+
+
+def uses(names: Collection[str]) -> bool:
+    """Whether the program's source has one of these names, as a variable or an attribute."""
+    return any(getattr(node, "attr", getattr(node, "id", None)) in names for _, _, node in _nodes())
 
 
 def _spells(node: ast.AST, kind: str) -> bool:

@@ -14,6 +14,7 @@ from typing import Any
 from crosstrain.findings.sites import is_user_file
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.operations import as_operation
+from crosstrain.vendors.events import RemovedNameUsed
 from crosstrain.virtual.refusals import Approximated, CannotSimulate, Gap, refuse
 
 Contents = dict[str, dict[str, Any]]
@@ -35,14 +36,6 @@ class Removed:
     value: Any
     since: str
     instead: str
-
-
-@dataclass
-class RemovedNameUsed:
-    name: str
-    removed: Removed
-    is_allowed: bool = False
-    """A listener sets this to let the program have it."""
 
 
 def ask_for(package: str, kind: str) -> None:
@@ -101,7 +94,7 @@ class StandIn(ModuleType):
         if not isinstance(removed := self._contents[self.__name__].get(key), Removed):
             is_probe = not is_user_file(caller.f_code.co_filename) and "attr(" in line
             raise UncoveredName(f"no `{name}`") if is_probe else uncovered(name, UncoveredName)
-        event = RemovedNameUsed(name, removed)
+        event = RemovedNameUsed(name, removed.since, removed.instead)
         if "attr(" not in line:
             emit(event)
         if not event.is_allowed:

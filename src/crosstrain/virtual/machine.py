@@ -14,7 +14,8 @@ from torch import Tensor
 
 from crosstrain import targets
 from crosstrain.hooks import autograd, compilers, constructors, conversions, mixed_precision, operations, stand_ins
-from crosstrain.hooks.events import emit
+from crosstrain.hooks.events import emit, listen
+from crosstrain.hooks.marks import Marked
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST
 from crosstrain.targets import Target
@@ -64,8 +65,10 @@ def install(
     mixed_precision.install(patches)
     if target.replaces_parameters:
         conversions.install(patches)
-    executor = Executor if target.kind == "cuda" else OtherExecutor
-    operations.install(patches, executor(driver, random, meter), executor.whole)
+    executor = (Executor if target.kind == "cuda" else OtherExecutor)(driver, random, meter)
+    if isinstance(executor, OtherExecutor):
+        patches.on_undo(listen(Marked, executor.graph.run))
+    operations.install(patches, executor, executor.whole)
 
 
 def device_count() -> int | None:

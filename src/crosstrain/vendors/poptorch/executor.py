@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from crosstrain.hooks import marks
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.requests import HOST
+from crosstrain.vendors.events import SettingsNotSent
 from crosstrain.vendors.modules import UncoveredName, uncovered
 from crosstrain.vendors.poptorch import limits, losses, optim
 from crosstrain.vendors.poptorch.options import Options, OutputMode, ReductionType
@@ -23,14 +24,6 @@ from crosstrain.virtual import absent, machine
 from crosstrain.virtual.others import graphs, tracing
 
 _UNCOVERED = ("save", "compileAndExport", "loadExecutable", "getAnchoredTensor", "cycleCount", "getLatency")
-
-
-@dataclass
-class SettingsNotSent:
-    """The optimizer's settings changed with no call of `setOptimizer`. A listener may have them sent."""
-
-    changed: list[str]
-    send: bool = False
 
 
 def training_model(model: Any, options: Options | None = None, optimizer: Optimizer | None = None) -> PoplarExecutor:

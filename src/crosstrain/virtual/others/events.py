@@ -32,6 +32,14 @@ class OperatorUsed:
 
 
 @dataclass
+class FellBack:
+    """Announced for every call that goes through the CPU."""
+
+    call: Call
+    support: Support
+
+
+@dataclass
 class CopiedSilently:
     """The device copies these CPU operands for itself."""
 
@@ -59,3 +67,5 @@ class ValueRead:
     """In lazy mode, the host waits for a value."""
 
     call: Call
+    is_early: bool
+    """Whether the value is still pending, so that its graph has to run now."""

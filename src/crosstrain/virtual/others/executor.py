@@ -6,6 +6,7 @@ import functools
 import os
 import re
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -21,8 +22,8 @@ from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams
 from crosstrain.virtual.labels import device_of
-from crosstrain.virtual.others import precision, tracing
-from crosstrain.virtual.others.events import CopiedSilently, Float64Used, OperatorUsed, Recorded, Support, ValueRead
+from crosstrain.virtual.others import graphs, precision, tracing
+from crosstrain.virtual.others.events import CopiedSilently, FellBack, Float64Used, OperatorUsed, Recorded, Support, ValueRead
 from crosstrain.virtual.others.operators import Operators
 from crosstrain.virtual.placement import Placement
 from crosstrain.virtual.refusals import refuse
@@ -38,6 +39,7 @@ class OtherExecutor(Executor):
         target = self._target = driver.target
         self._kernel = self._run_kernel
         self._operators = Operators(target)
+        self.graph = graphs.Pending(target)
         self._announced: set[Hashable] = set()
         # torch reads this as it loads, which is now.
         self._falls_back = os.environ.get(target.fallback_variable or "", "0") != "0"
@@ -84,8 +86,9 @@ class OtherExecutor(Executor):
             return result
         was_on_target, is_on_target = self._is_on_target(source), self._is_on_target(result)
         if is_on_target and not was_on_target:
-            self._check_dtypes(call, [result])
+            precision.check_dtype(result.dtype, self._target)
             if targets.current().is_lazy:
+                self.graph.upload(result)
                 emit(Recorded(call, [result], source))
         elif was_on_target and device_of(result) is HOST:
             self._read(call)
@@ -94,7 +97,7 @@ class OtherExecutor(Executor):
     def _read(self, call: Call) -> None:
         tracing.check_read(call)
         if targets.current().is_lazy:
-            emit(ValueRead(call))
+            emit(ValueRead(call, self.graph.read(call)))
 
     def _run_kernel(self, call: Call) -> Any:
         if call.name in _READS:
@@ -102,11 +105,20 @@ class OtherExecutor(Executor):
             return call.run()
         call = precision.autocast(call, self._kind)
         compute = functools.partial(precision.compute, target=self._target)
+        if self._target.mode == "traced" and not tracing.is_tracing():
+            # The vendor's compiler writes the gradients and the update itself.
+            return compute(call)
         result, support = self._operators.run(call, compute, functools.partial(self._check_support, call))
-        if results := tensors_in((result,)):
+        if support.status == "unsupported" and self._falls_back:
+            support = replace(support, status="fallback")
+        if results := tensors_in((result,)) or call.written():
             self._check_dtypes(call, results)
             self._announce(call, support, results)
+            if support.status == "fallback":
+                self.graph.fall_back(call, support.operator)
+                emit(FellBack(call, support))
             if targets.current().is_lazy:
+                self.graph.add(call, results)
                 emit(Recorded(call, results))
         return result
 
@@ -114,7 +126,7 @@ class OtherExecutor(Executor):
         if not results or (dtype := results[0].dtype) in (torch.float32, torch.int64, torch.bool):
             return
         precision.check_dtype(dtype, self._target)
-        if dtype == torch.float64 and self._target.float64_caveat:
+        if dtype == torch.float64 and self._target.float64_caveat and not results[0]._is_view():
             emit(Float64Used(call))
 
     def _check_support(self, call: Call, support: Support) -> None:
@@ -127,8 +139,6 @@ class OtherExecutor(Executor):
         refuse(error)
 
     def _announce(self, call: Call, support: Support, results: list[Tensor]) -> None:
-        if support.status == "unsupported" and self._falls_back:
-            support = Support("fallback", support.operator, support.is_gradient)
         first = next(iter(call.tensors() or results), None)
         key = (call.name, support, user_site(), first is not None and first.dtype)
         if key not in self._announced:

@@ -65,6 +65,13 @@ class Pending:
         computed = call.written() or [tensor for tensor in results if not tensor._is_view()]
         self._unknown.update(label.serial for label in map(label_of, computed) if label)
 
+    def upload(self, tensor: Tensor) -> None:
+        self._identity = hash((self._identity, None if tensor.is_nested else tensor.shape))
+
+    def fall_back(self, call: Call, operator: str) -> None:
+        counters[f"aten::{operator}"] += 1
+        self.read(call)
+
     def read(self, call: Call) -> bool:
         """Whether the host has to have the graph run early."""
         labels = {label.serial for label in map(label_of, call.tensors()) if label} & self._unknown
