@@ -23,7 +23,15 @@ from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams
 from crosstrain.virtual.labels import device_of
 from crosstrain.virtual.others import graphs, precision, tracing
-from crosstrain.virtual.others.events import CopiedSilently, FellBack, Float64Used, OperatorUsed, Recorded, Support, ValueRead
+from crosstrain.virtual.others.events import (
+    CopiedSilently,
+    FellBack,
+    Float64Used,
+    OperatorUsed,
+    Recorded,
+    Support,
+    ValueRead,
+)
 from crosstrain.virtual.others.operators import Operators
 from crosstrain.virtual.placement import Placement
 from crosstrain.virtual.refusals import refuse
