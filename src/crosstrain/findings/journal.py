@@ -10,6 +10,7 @@ from typing import Any
 
 from crosstrain.findings.facts import plain
 from crosstrain.findings.model import Finding, Location, Note
+from crosstrain.findings.support import Use
 
 # Bound before the write overlay replaces it.
 _open = os.open
@@ -48,6 +49,9 @@ class Journal:
     def scanning(self, done: int, total: int | None) -> None:
         """The progress of a scan, for the terminal. It has ended when `done` is `total`."""
         self._write("scanning", [done, total, time.monotonic()])
+
+    def support(self, use: Use) -> None:
+        self._write("support", asdict(use))
 
     def traceback(self, text: str) -> None:
         self._write("traceback", text)

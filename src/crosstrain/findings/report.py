@@ -11,6 +11,7 @@ from typing import Any, Literal
 from crosstrain.findings import notebooks
 from crosstrain.findings.ignores import is_ignored
 from crosstrain.findings.model import Finding, Note, merge
+from crosstrain.findings.support import Use
 
 SCHEMA = 1
 
@@ -38,6 +39,7 @@ class Report:
     scanned: list[Note]
     unreached: list[Note]
     not_simulated: list[Note]
+    support: list[Use]
     traceback: str | None
     own_bug: str | None
 
@@ -92,6 +94,7 @@ def build(
         scanned=notes("scanned"),
         unreached=notes("unreached"),
         not_simulated=notes("not_simulated"),
+        support=list(map(Use.parse, values("support"))),
         traceback=own_bug or traceback or ending.stack,
         own_bug=own_bug,
     )

@@ -6,6 +6,7 @@ import linecache
 import re
 from collections import Counter
 
+from crosstrain.findings import support
 from crosstrain.findings.model import Finding, Location, Note, name_ranks
 from crosstrain.findings.report import Report, short_path
 
@@ -35,7 +36,11 @@ def closing_lines(report: Report) -> list[str]:
         "not reached": report.unreached,
         "not simulated": report.not_simulated,
     }
-    return [*(line for item in lists.items() for line in _listed(*item)), *_summary(report)]
+    return [
+        *support.lines(report.support, _place),
+        *(line for item in lists.items() for line in _listed(*item)),
+        *_summary(report),
+    ]
 
 
 def announcement(finding: Finding, repaired: bool) -> str:

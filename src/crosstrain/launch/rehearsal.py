@@ -42,7 +42,7 @@ class Rehearsal:
         from crosstrain import lightning
         from crosstrain.devices import host
         from crosstrain.hooks import modules, samples, switches
-        from crosstrain.launch import scan
+        from crosstrain.launch import scan, support
         from crosstrain.rules._inspector import Inspector
         from crosstrain.virtual import machine, refusals, work
         from crosstrain.virtual.executor import DeviceReached
@@ -59,6 +59,7 @@ class Rehearsal:
         else:
             meter, target = work.meter(self._budget.spend), self._settings.describe()
             machine.install(self._patches, self._settings.devices or 1, meter, target=target)
+        support.record(journal)
         events.listen(DeviceReached, self._note_device)
         events.listen(refusals.Gap, lambda gap: journal.inconclusive(gap.reason, locate(user_site())))
         events.listen(refusals.Approximated, lambda event: journal.not_simulated(event.what))
