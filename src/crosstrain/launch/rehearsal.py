@@ -52,7 +52,7 @@ class Rehearsal:
         modules.install(self._patches)
         switches.install(self._patches)
         samples.install(self._patches)
-        lightning.install(self._patches)
+        lightning.install(self._patches, rehearsal=True)
         scan.install(self._patches, self._settings, journal)
         if self._settings.target == "cpu":
             host.install(self._patches, work.meter(self._spend_on_host))

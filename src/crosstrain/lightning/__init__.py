@@ -12,34 +12,34 @@ from crosstrain.lightning.legacy.era import era
 from crosstrain.lightning.packages import FABRIC_OF
 
 
-def install(patches: Patches) -> None:
+def install(patches: Patches, rehearsal: bool = False) -> None:
     """For `check` and `run`."""
     patches.on_undo(era.forget)
     neighbours.install(patches)
     patches.when_imported("torchmetrics", functools.partial(_attach_metrics, patches))
-    install_plugins(patches)
+    install_plugins(patches, rehearsal)
     for package in FABRIC_OF:
         patches.when_imported(package, functools.partial(_attach_trainer, patches))
 
 
-def install_plugins(patches: Patches) -> None:
+def install_plugins(patches: Patches, rehearsal: bool = False) -> None:
     """The accelerators, and the "dp" strategy."""
     for package in (*FABRIC_OF, *FABRIC_OF.values()):
-        patches.when_imported(package, functools.partial(_attach_plugins, patches))
+        patches.when_imported(package, functools.partial(_attach_plugins, patches, rehearsal))
 
 
 def _is_current(lightning: Any) -> bool:
     return not hasattr(lightning, "__version__") or version(lightning.__version__) >= (2, 0)
 
 
-def _attach_plugins(patches: Patches, lightning: Any) -> None:
+def _attach_plugins(patches: Patches, rehearsal: bool, lightning: Any) -> None:
     from crosstrain.lightning import accelerators, connectors, data_parallel
 
     if _is_current(lightning):
         accelerators.register(patches, lightning.__name__)
         connectors.install(patches, lightning.__name__)
         if lightning.__name__ in FABRIC_OF:
-            data_parallel.register(patches, lightning.__name__)
+            data_parallel.register(patches, lightning.__name__, shows_faults=rehearsal)
 
 
 def _attach_trainer(patches: Patches, lightning: Any) -> None:

@@ -25,7 +25,8 @@ def strategy_class(package: str) -> Any:
     return blend(DataParallelStrategy, ".strategies:ParallelStrategy", package)
 
 
-def register(patches: Patches, package: str) -> None:
+def register(patches: Patches, package: str, shows_faults: bool) -> None:
+    patches.set(strategy_class(package), "shows_faults", shows_faults)
     registry = find(".strategies:StrategyRegistry", package)
     if "dp" not in registry:
         registry.register("dp", strategy_class(package), description="Splits each batch in one process")
@@ -43,7 +44,8 @@ class _Logged:
 class _Notes:
     """What the replicas tell the strategy. Being no list or dictionary, it is not copied for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, home: torch.device) -> None:
+        self.home = home
         self.sizes: list[int] = []
         self.logs: defaultdict[str, list[_Logged]] = defaultdict(list)
         self.was_scalar: list[bool] = []
@@ -60,8 +62,12 @@ class _Step(nn.Module):
     def forward(self, *args: Any) -> Any:
         module: Any = self.module
         size = _batches.size(args, 0)
-        self._notes.sizes.append(size)
         device = next((tensor.device for tensor in _batches.tensors(args)), module.device)
+        # A rehearsal makes the call again when it has found a fault.
+        if device == self._notes.home and device.type == "cuda":
+            self._notes.sizes.clear()
+            self._notes.logs.clear()
+        self._notes.sizes.append(size)
         parts = [part for part in module.modules() if hasattr(part, "_current_fx_name")]
         homes = [part._device for part in parts]
         for part in parts:
@@ -88,6 +94,12 @@ class _Step(nn.Module):
         self._notes.logs[name].append(_Logged(value, named, size))
 
 
+class _AsInLightning1(nn.DataParallel):  # type: ignore[type-arg]
+    """torch's class, whose replicas share their state."""
+
+    alternative = 'or write `strategy="ddp"`, where each process has a module of its own'
+
+
 def _mean(values: Tensor, sizes: Sequence[int]) -> Tensor:
     """Weighted by the shards' sizes, so that a mean of means is that of the whole batch."""
     if len(set(sizes)) == 1 or len(values) != len(sizes):
@@ -99,6 +111,8 @@ class DataParallelStrategy:
     strategy_name = "dp"
     global_rank = local_rank = node_rank = 0
     world_size = 1
+    shows_faults = False
+    """Whether to spread the module as Lightning 1.x did, so that a rehearsal finds what failed there."""
     parallel_devices: list[torch.device]
     lightning_module: Any
     precision_plugin: Any
@@ -142,8 +156,9 @@ class DataParallelStrategy:
             return self._split("predict_step", args)
 
     def _split(self, step: str, args: tuple[Any, ...]) -> Any:
-        module, notes = self.lightning_module, _Notes()
-        output = DataParallel(_Step(module, step, notes), self.parallel_devices)(*args)
+        module, notes = self.lightning_module, _Notes(self.root_device)
+        wrapper = _AsInLightning1 if self.shows_faults and self.root_device.type == "cuda" else DataParallel
+        output = wrapper(_Step(module, step, notes), self.parallel_devices)(*args)
         for name, entries in notes.logs.items():
             self._log(name, entries)
         if step == "predict_step" or places.user_method(module, f"{step}_end"):

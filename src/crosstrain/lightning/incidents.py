@@ -11,7 +11,7 @@ from crosstrain.findings.sites import locate, user_site
 from crosstrain.hooks.events import emit
 
 WayPast = Literal["repair", "opt-in", "rehearse", "none", "unneeded"]
-"""`rehearse` is good enough to look for further faults, but not to train. `unneeded` lets the program go on as it is."""
+"""`rehearse` will do to look for further faults, but not to train. `unneeded` lets the program go on as it is."""
 
 
 @dataclass

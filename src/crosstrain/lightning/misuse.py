@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Dataset
 from crosstrain.findings.model import Note
 from crosstrain.lightning import places
 from crosstrain.lightning.incidents import Incident, get_past
-from crosstrain.lightning.packages import find, package_of, package_of_class, rebase
+from crosstrain.lightning.packages import as_list, find, package_of, package_of_class, rebase
 
 _RULE = "trainer-argument"
 _OBJECTS = ("callbacks", "logger", "plugins", "strategy", "accelerator", "profiler")
@@ -63,6 +63,8 @@ def _not_a_data_module(method: str, arguments: dict[str, Any], home: str) -> Non
     else:
         help = f"derive `{type(given).__name__}` from `LightningDataModule`"
     incident = Incident(_RULE, message, help, places.keyword("datamodule"), subject="datamodule")
+    if _is_loaders(given):
+        incident.facts = {"kind": "rename-keyword", "old": "datamodule", "new": home}
     incident.way_past = "repair" if _is_loaders(given) and arguments.get(home) is None else "none"
     if get_past(incident):
         arguments[home] = arguments.pop("datamodule")
@@ -101,6 +103,7 @@ def _called(maker: Any, argument: str) -> Any:
     location = places.first_mention(name)
     incident = Incident(_RULE, f"`{argument}` is given {what}", f"write `{call}`", location, subject=f"class:{name}")
     incident.way_past = "repair" if call.endswith("()") else "none"
+    incident.facts = {"kind": "not-called", "name": name}
     return maker() if get_past(incident) else maker
 
 
@@ -116,13 +119,29 @@ def _adopt(given: Any, argument: str, package: str) -> None:
     message = f"`{kind.__name__}` is built on `{other}`, and the Trainer comes from `{package}`"
     help = f"import everything from `{package}`; the two packages do not know each other's classes"
     notes = [Note(f"`{kind.__name__}` is defined here", place) for place in [places.class_definition(kind)] if place]
-    facts = {"keep": package}
+    facts = {"kind": "mixed-packages", "keep": package, "drop": other}
     incident = Incident("mixed-packages", message, help, places.keyword(argument), notes, kind.__name__, facts=facts)
     # The Trainer only calls these, so they work, although it does not see a checkpoint callback or a bar for one.
     if argument in ("callbacks", "logger", "profiler"):
         incident.severity = "warning"
     if get_past(incident):
         given.__class__ = rebase(kind, twin)
+
+
+def check_logged(model: Any, name: str, metric: nn.Module, options: dict[str, Any]) -> None:
+    """`options` are the keywords of `log`."""
+    if options.get("metric_attribute") or any(part is metric for part in model.modules()):
+        return
+    kind, facts = type(metric).__name__, {}
+    message = f"`log` is given a `{kind}` that is not registered in the module"
+    help = "make it an attribute of the module"
+    for attribute, holder in vars(model).items():
+        if any(item is metric for item in (holder.values() if isinstance(holder, dict) else as_list(holder))):
+            message = f"`log` is given a `{kind}` from `self.{attribute}`, a plain {type(holder).__name__}"
+            help = f"make `self.{attribute}` an `nn.Module{'Dict' if isinstance(holder, dict) else 'List'}`"
+            facts = {"kind": "plain-container", "owner": model, "name": attribute, "container": holder}
+    if get_past(Incident("unregistered-metric", message, help, facts=facts)):
+        options["metric_attribute"] = name
 
 
 def check_validation(trainer: Any) -> None:

@@ -85,7 +85,7 @@ class _Unprepared:
     def _report(self, owner: Any, stores: dict[str, Note]) -> None:
         message = f"`self.{self._name}` is set in `prepare_data`, which runs in only one process of each machine"
         help = "set it in `setup`, which every process runs; keep `prepare_data` for downloading and writing files"
-        facts = {"function": type(owner).prepare_data, "names": list(stores)}
+        facts = {"kind": "prepare-data-state", "function": type(owner).prepare_data, "names": list(stores)}
         incident = Incident("prepare-data-state", message, help, notes=[stores[self._name]], facts=facts)
         incident.way_past, incident.error = "opt-in", AttributeError(self._name)
         if get_past(incident):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,10 +13,12 @@ from torch import Tensor, nn
 
 from crosstrain.findings.model import Note
 from crosstrain.findings.sites import Site, locate, user_site
+from crosstrain.nn._metrics import is_metric
 from crosstrain.rules import _words
 from crosstrain.rules._owners import Attribute, built_at, is_running, movable_tensors, plain_attribute, running_modules
 from crosstrain.virtual.labels import Label, read_label
 
+_TOO_EARLY = "`self.device` is still the CPU in `__init__`, and a plain attribute does not move with the module"
 _FACTORIES = frozenset(
     """
     arange as_tensor bartlett_window blackman_window empty eye fft_fftfreq fft_rfftfreq full hamming_window hann_window
@@ -73,9 +77,11 @@ def _held_by_a_module(stray: Tensor, label: Label | None, device: torch.device) 
 def _unregistered_layers(attribute: Attribute) -> Cause:
     container = getattr(attribute.module, attribute.name)
     kind = type(container).__name__
-    message = f"`self.{attribute.name}` is a Python {kind} of layers built here; `.to()` does not reach into it"
+    parts = "metrics" if is_metric(attribute.found) else "layers"
+    message = f"`self.{attribute.name}` is a Python {kind} of {parts} built here; `.to()` does not reach into it"
     replacement = "nn.ModuleDict" if isinstance(container, dict) else "nn.ModuleList"
-    help = f"make `self.{attribute.name}` an `{replacement}`, which also gets its layers trained and saved"
+    help = f"make `self.{attribute.name}` an `{replacement}`"
+    help += ", which also gets its layers trained and saved" if parts == "layers" else ""
     made = built_at(attribute.found)
     facts = {**attribute.facts, "kind": "plain-container", "container": container, "made": made}
     return Cause((type(attribute.module), attribute.name), help, [Note(message, locate(made))], facts)
@@ -123,10 +129,16 @@ def _plain_tensor(attribute: Attribute) -> Cause:
     else:
         help = f"keep its tensors with `self.register_buffer`, and build the `{type(holder).__name__}` where it is used"
     made = "was made here" if site else f"belongs to this `{type(attribute.module).__name__}`"
-    note = Note(
-        f"`self.{name}` {made}; `.to()` does not move plain attributes", locate(site or built_at(attribute.module))
-    )
+    why = _TOO_EARLY if _reads_device_too_early(attribute.module, site) else "`.to()` does not move plain attributes"
+    note = Note(f"`self.{name}` {made}; {why}", locate(site or built_at(attribute.module)))
     return Cause((type(attribute.module), name), help, [note], attribute.facts)
+
+
+def _reads_device_too_early(module: nn.Module, site: Site | None) -> bool:
+    """Lightning's modules have a `device`, which follows them."""
+    if site is None or site.code.co_name != "__init__" or not hasattr(module, "_device"):
+        return False
+    return re.search(r"self\.device\b", linecache.getline(site.code.co_filename, site.line)) is not None
 
 
 def _loose(stray: Tensor, label: Label | None) -> Cause:

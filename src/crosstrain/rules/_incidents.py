@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable
 
-from crosstrain.findings.sites import user_site
+from crosstrain.findings.sites import locate, user_site
 from crosstrain.lightning.incidents import Halt, Incident
 from crosstrain.rules._handlers import find_fallback
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
@@ -13,7 +13,8 @@ from crosstrain.rules._inspector import Explanation, Fault, Inspector
 def _explanation(incident: Incident) -> Explanation:
     # A silent change is about the whole program, wherever it shows.
     cause = incident.subject if incident.rule == "changed-default" and incident.location is None else None
-    parts = (incident.message, incident.help, incident.notes, cause, incident.location)
+    # Who called the line has no part in these faults, so no note is to say it.
+    parts = (incident.message, incident.help, incident.notes, cause, incident.location or locate(user_site()))
     return Explanation(*parts, facts=incident.facts, subject=incident.subject)
 
 

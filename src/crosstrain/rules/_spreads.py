@@ -73,13 +73,18 @@ def watch(inspector: Inspector) -> None:
 
 def report(inspector: Inspector, rule: str, spread: Spread, fault: Fault, cure: Cure = with_own_state) -> None:
     """Report a fault, and have the call made again with `cure` if that is allowed."""
-    explanation = fault.explain()
+    explanation = advised(fault.explain(), spread)
     if cure is with_own_state and not explanation.facts:
         explanation = replace(explanation, facts=facts(spread))
     is_allowed = inspector.report(rule, replace(fault, explain=lambda: explanation, remedy=lambda: None))
     # A second call has side effects, which a rehearsal must not risk on a program that may be right.
     if is_allowed and (fault.severity == "error" or not inspector.is_rehearsal):
         prescribe(spread, cure)
+
+
+def advised(explanation: Explanation, spread: Spread) -> Explanation:
+    """A wrapper that a library made cannot be swapped by the user, and names its own `alternative`."""
+    return replace(explanation, help=explanation.help.replace(USE_OURS, getattr(spread.wrapper, "alternative", USE_OURS)))
 
 
 def prescribe(spread: Spread, cure: Cure = with_own_state) -> None:

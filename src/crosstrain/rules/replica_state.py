@@ -92,4 +92,4 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
         _spreads.prescribe(spread)
         return moving.run_together(call, strays, replica.device)
 
-    return Fault(lambda: explanation, remedy, variant=cause.key)
+    return Fault(lambda: _spreads.advised(explanation, spread), remedy, variant=cause.key)

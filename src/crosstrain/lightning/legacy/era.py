@@ -67,6 +67,11 @@ class Era:
 era = Era()
 
 
+def _facts(change: Change) -> dict[str, Any]:
+    """`change` is the row's key in the table."""
+    return {"kind": change.kind, "change": change.old}
+
+
 def removed(key: str | Change, shown: str = "", is_evidence: bool = True, **details: Any) -> bool:
     """Report a removed API, and say whether to restore it. `shown` is how the program spells it."""
     change = table()[key] if isinstance(key, str) else key
@@ -75,6 +80,7 @@ def removed(key: str | Change, shown: str = "", is_evidence: bool = True, **deta
     message = f"`{shown or change.old.rpartition(':')[2]}` was removed in {change.library} {change.removed}"
     way_past = "repair" if change.restored else "none" if change.kind == "name" and not change.new else "rehearse"
     details = {"message": message, "help": change.help, "subject": change.old, "way_past": way_past, **details}
+    details["facts"] = {**_facts(change), **details.get("facts", {})}
     restore = get_past(Incident("removed-api", **details))
     if restore and is_evidence and change.library == "Lightning":
         era.written_before(version(change.superseded))
@@ -88,4 +94,5 @@ def changed(behaviour: str, or_may: bool = False, **details: Any) -> bool:
 
 def change_of_default(behaviour: str, **details: Any) -> Incident:
     change = table()[behaviour]
+    details["facts"] = {**_facts(change), **details.get("facts", {})}
     return Incident("changed-default", change.new, change.help, subject=behaviour, severity="warning", **details)

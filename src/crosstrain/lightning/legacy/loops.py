@@ -75,9 +75,8 @@ class _Loops:
         result = optimizers.call_hook(call, trainer, hook, args)
         if hook in ("on_train_batch_end", "on_validation_batch_end", "on_test_batch_end"):
             self._keep(trainer, _STAGES[hook.split("_")[1]], args[0], args[3] if len(args) > 3 else 0)
-        elif hook in ("on_save_checkpoint", "on_load_checkpoint") and trainer.datamodule is not None:
-            if past_of(trainer).calls(trainer.datamodule, hook):
-                getattr(trainer.datamodule, hook)(*args)
+        elif hook.endswith("_checkpoint") and past_of(trainer).calls(trainer.datamodule, hook):
+            getattr(trainer.datamodule, hook)(*args)
         self._call_removed(trainer, _AFTER.get(hook, ()))
         return result
 

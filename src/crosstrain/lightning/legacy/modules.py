@@ -10,12 +10,13 @@ from torch.optim import Optimizer
 
 from crosstrain.findings.sites import direct_user_site, stack
 from crosstrain.hooks.patching import Patches
-from crosstrain.lightning import places
+from crosstrain.lightning import misuse, places
 from crosstrain.lightning.incidents import refuse
 from crosstrain.lightning.legacy import keywords, optimizers
 from crosstrain.lightning.legacy.era import removed
 from crosstrain.lightning.legacy.names import RemovedAttribute
 from crosstrain.lightning.packages import Method, around, find
+from crosstrain.nn._metrics import is_metric
 
 
 def install(patches: Patches, package: str) -> None:
@@ -43,6 +44,10 @@ def _translating(original: Method) -> Method:
     def log(*args: Any, **kwargs: Any) -> Any:
         if any(name in kwargs for name in old):
             keywords.translate(function, kwargs)
+        if len(args) > 2 and is_metric(args[2]):
+            misuse.check_logged(args[0], args[1], args[2], kwargs)
+        elif len(args) == 1 and is_metric(kwargs.get("value")):
+            misuse.check_logged(args[0], kwargs["name"], kwargs["value"], kwargs)
         return original(*args, **kwargs)
 
     return log

@@ -38,7 +38,7 @@ def give(name: str, options: dict[str, Any], preds: Tensor, target: Tensor, loca
     )
     written = ", ".join(f"{key}={'N' if value is None else repr(value)}" for key, value in keywords.items())
     help = f"write `{written}`".replace("'", '"') + ("; today's values may differ from the old ones" if differs else "")
-    facts = {"keywords": keywords, "exact": not differs, "made": location}
+    facts = {"kind": "metric-task", "metric": name, "keywords": keywords, "exact": not differs, "made": location}
     message = f"this `{name}` is given {task} data"
     subject = f"{NO_TASK} (seen)"
     get_past(Incident("removed-api", message, help, location, (), subject, "info", "unneeded", facts=facts))

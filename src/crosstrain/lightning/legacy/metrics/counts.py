@@ -36,7 +36,7 @@ def shape(options: Options) -> tuple[int, ...]:
 
 
 def collect(preds: Tensor, target: Tensor, options: Options) -> Tensor:
-    """The last axis holds true and false positives, true and false negatives, and the negatives that accuracy counts."""
+    """The last axis holds true and false positives, true and false negatives, and accuracy's negatives."""
     preds, target, task = indicators(preds, target, options)
     average, ignored = _average(options), options.get("ignore_index")
     if options.get("subset_accuracy") and (task == "multilabel" or preds.shape[2] > 1):
