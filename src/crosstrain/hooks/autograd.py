@@ -144,6 +144,20 @@ def _misplaced(gradient: Any, device: Any, complaint: str) -> Any:
         return backward(torch.empty(0, device=device), gradient)
 
 
+def announce_backward(patches: Patches) -> None:
+    """In place of `install`, for real devices."""
+
+    def engine(original: Callable[..., Any]) -> Callable[..., Any]:
+        def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
+            gradients = original(*args, **kwargs)
+            emit(Backward())
+            return gradients
+
+        return _engine_run_backward
+
+    patches.replace("torch.autograd:_engine_run_backward", engine)
+
+
 def _watch_packing(original: Callable[..., None]) -> Callable[..., None]:
     def __init__(self: Any, pack_hook: Callable[..., Any], unpack_hook: Callable[..., Any]) -> None:
         # A checkpoint keeps nothing of what it packs, and so needs no device.

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,9 +36,26 @@ class Exchanging:
     call: Call
 
 
+class _Thread(threading.local):
+    deferred: list[Callable[[], None]] | None = None
+
+
+_thread = _Thread()
+_waits: weakref.WeakKeyDictionary[Any, list[Callable[[], None]]] = weakref.WeakKeyDictionary()
+
+
 def install(patches: Patches) -> None:
     for method in METHODS:
         patches.replace(f"{C10D}:ProcessGroup.{method}", functools.partial(_as_operation, method))
+    patches.replace(f"{C10D}:Work.wait", _wait_first)
+
+
+def wait_when_asked(wait: Callable[[], None], at_once: bool) -> None:
+    """Call `wait` now or, if the program gets a handle for the collective in progress, when it waits on that."""
+    if at_once or _thread.deferred is None:
+        wait()
+    else:
+        _thread.deferred.append(wait)
 
 
 def _as_operation(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -47,14 +66,33 @@ def _as_operation(method: str, original: Callable[..., Any]) -> Callable[..., An
 
         def execute(call: Call) -> Any:
             emit(Exchanging(group, method, call))
-            if method == "barrier" and group.is_stood_in:
-                options = torch.distributed.BarrierOptions()
-                options.device = torch.device("cpu")
-                options.asyncOp = getattr(call.argument(1, "opts"), "asyncOp", True)
-                return original(self, options)
-            return original(self, *args, **kwargs)
+            is_async = all(getattr(value, "asyncOp", True) for value in (*args[-1:], *kwargs.values()))
+            waits: list[Callable[[], None]] = []
+            _thread.deferred = waits if is_async else None
+            try:
+                if method == "barrier" and group.is_stood_in:
+                    options = torch.distributed.BarrierOptions()
+                    options.device, options.asyncOp = torch.device("cpu"), is_async
+                    work = original(self, options)
+                else:
+                    work = original(self, *args, **kwargs)
+            finally:
+                _thread.deferred = None
+            if waits and work is not None:
+                _waits[work] = waits
+            return work
 
         return attempt(Call(operation, (self, *args), kwargs), execute)
 
     operation.__name__ = PREFIX + method
     return operation
+
+
+def _wait_first(original: Callable[..., Any]) -> Callable[..., Any]:
+    def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # With a timeout, the program is ready for the others not to come.
+        for waiting in _waits.pop(self, ()) if not (args or kwargs) else ():
+            waiting()
+        return original(self, *args, **kwargs)
+
+    return wait

@@ -91,6 +91,7 @@ def install(patches: Patches, machine: Machine) -> None:
     patches.replace(f"{C10D}:ProcessGroup._get_backend", _serve_every_device)
     if machine.is_virtual:
         patches.replace(f"{C10D}:ProcessGroup._device_types", _claim_devices)
+        patches.replace("torch.distributed:is_nccl_available", lambda _: lambda: machine.device() == "cuda")
 
 
 def _with_arguments(original: Callable[..., Any], call: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:

@@ -14,12 +14,35 @@ from crosstrain.findings.model import own_rank
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.processes import announce_uncaught
 
+_CLAIM = "CROSSTRAIN_RANK"
+
 meeting_port: list[int] = []
 """Holds the port at which a rehearsed rank was last told to meet the others."""
 
 
 def install(patches: Patches) -> None:
     patches.replace("torch.multiprocessing.spawn:_wrap", _watch_spawned)
+
+
+def become(rank: int) -> None:
+    own_rank[:] = [rank]
+    os.environ[_CLAIM] = f"{rank} {os.getpid()}"
+
+
+def is_rank() -> bool:
+    """A rank's own children inherit its variables, and are no ranks."""
+    return bool(own_rank) and os.environ.get(_CLAIM) == f"{own_rank[0]} {os.getpid()}"
+
+
+def read_rank(is_first_process: bool) -> None:
+    # Lightning sets only the local rank.
+    rank = os.environ.get("RANK") or os.environ.get("LOCAL_RANK", "")
+    if not rank.isdecimal() or os.environ.get("WORLD_SIZE") == "1":
+        return
+    if is_first_process:
+        os.environ[_CLAIM] = f"{rank} 0"
+    elif os.environ.get(_CLAIM, "").partition(" ")[0] != rank:
+        become(int(rank))
 
 
 def meet_in_files(patches: Patches, folder: str) -> None:
@@ -48,7 +71,7 @@ def _watch_spawned(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def _wrap(function: Callable[..., Any], index: int, *rest: Any) -> None:
         def watched(*args: Any) -> None:
-            own_rank[:] = [index]
+            become(index)
             try:
                 function(*args)
             except Exception as error:

@@ -56,6 +56,11 @@ class Settings:
         """Where the first process writes its stack when it crashes or is stopped."""
         return os.path.join(self.scratch, "stack")
 
+    @property
+    def stop_file(self) -> str:
+        """Made by a rank to have the whole program ended. It holds the status and the reason."""
+        return os.path.join(self.scratch, "stop")
+
     @classmethod
     def inherited(cls) -> Settings:
         return cls(**json.loads(os.environ[VARIABLE]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import os
 import signal
 import subprocess
@@ -43,10 +44,12 @@ def rehearse(
                 command, env=environment, stdout=progress.stdout, stderr=progress.stderr, start_new_session=True
             )
             try:
-                disturbance = _wait(process, timeout, received, progress)
+                disturbance = _wait(process, timeout, received, progress, Path(settings.stop_file))
             finally:
                 _end_all(process, environment[VARIABLE])
         status = process.returncode
+        if os.path.exists(settings.stop_file):
+            return journal.read(settings.journal), Ending(*json.loads(Path(settings.stop_file).read_text()))
         if status < 0 and not disturbance:
             disturbance = f"the program's interpreter was ended by a signal: {signal.strsignal(-status)}"
         return journal.read(settings.journal), Ending(status, disturbance, _stack(settings) if disturbance else None)
@@ -72,9 +75,11 @@ def _scratch_folder() -> Iterator[str]:
         overlay.remove_scratch(folder)
 
 
-def _wait(process: subprocess.Popen[bytes], timeout: float, received: list[int], progress: Progress) -> str | None:
+def _wait(
+    process: subprocess.Popen[bytes], timeout: float, received: list[int], progress: Progress, stop_file: Path
+) -> str | None:
     deadline = time.monotonic() + timeout
-    while process.poll() is None:
+    while process.poll() is None and not stop_file.exists():
         if received or time.monotonic() > deadline:
             process.send_signal(STACK_SIGNAL)
             progress.update(5 * _POLL_SECONDS)

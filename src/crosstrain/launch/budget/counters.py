@@ -10,7 +10,7 @@ from typing import Any
 from crosstrain.launch.budget.cuts import Cuts
 from crosstrain.launch.budget.meter import Meter
 from crosstrain.launch.budget.places import Test
-from crosstrain.launch.budget.runs import ENDLESS, Run, thread
+from crosstrain.launch.budget.runs import ENDLESS, Run, agreed, thread
 
 _COMPARISONS = {"==": operator.eq, ">=": operator.ge, ">": operator.gt}
 _MOST_ADDED_TURNS = 6
@@ -88,7 +88,8 @@ class Counters:
 
     def hold_up(self, run: Run) -> bool:
         """Whether the run should take another turn, for a test that has yet to pass."""
-        if run.waited < _MOST_ADDED_TURNS and any(run in counter.driving for counter in self._waiting()):
+        is_awaited = run.waited < _MOST_ADDED_TURNS and any(run in counter.driving for counter in self._waiting())
+        if agreed(run, "hold", is_awaited):
             run.waited += 1
             return True
         return False
@@ -112,7 +113,7 @@ class Counters:
             # Programs often treat their first turn apart: `step % 100 == 0 and step > 0`.
             counter.passed |= value > counter.first
             return True
-        if not self._meter.spent or not self._is_due(counter):
+        if not agreed(None, test, self._meter.spent and self._is_due(counter)):
             return False
         counter.passed = True
         if counter.test.role != "step":

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
+from crosstrain.hooks.events import emit
 from crosstrain.launch.budget.meter import SECOND, Meter, rank_in_group
 
 ENDLESS = 1_000_000
@@ -18,9 +20,23 @@ _LONGEST_ACCUMULATION = 128
 _WORK_PER_TURN_IN_GROUP = SECOND // 200
 
 
+@dataclass
+class Deciding:
+    """Ranks that cut differently would hang, so a listener may put the answer of another rank in place of this one."""
+
+    run: Run | None
+    question: Hashable
+    answer: bool
+
+
+def agreed(run: Run | None, question: Hashable, answer: bool) -> bool:
+    emit(event := Deciding(run, question, answer))
+    return event.answer
+
+
 class Run:
     __slots__ = (
-        *("_meter", "_progress_at_start", "_steps_seen", "_work_at_start", "accumulates"),
+        *("__weakref__", "_meter", "_progress_at_start", "_steps_seen", "_work_at_start", "accumulates"),
         *("answered", "errands", "final", "length", "place", "skipped", "training_turns", "turns", "waited"),
     )
 
@@ -66,13 +82,16 @@ class Run:
         return self.turns * max(self._meter.step_work, _WORK_PER_TURN_IN_GROUP)
 
     @property
+    def is_ending(self) -> bool:
+        return self.length is not None and self.length - self.turns < 2
+
+    @property
     def long_enough(self) -> bool:
-        return self._has_gone_far() and not any(errand() for errand in self.errands)
+        may_cut = not self.is_ending and self._has_gone_far() and not any(errand() for errand in self.errands)
+        return agreed(self, "cut", may_cut) and not self.is_ending
 
     def _has_gone_far(self) -> bool:
         meter = self._meter
-        if self.length is not None and self.length - self.turns < 2:
-            return False
         if self.trains:
             return meter.spent
         differentiates = meter.progress > self._progress_at_start

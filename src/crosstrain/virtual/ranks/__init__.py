@@ -1,0 +1,1 @@
+"""What the ranks of a program know about each other."""
