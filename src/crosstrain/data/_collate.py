@@ -84,6 +84,19 @@ class Collation:
                 raise ValueError(f"`{argument}` names {min(unknown)!r}, but the fields are {sorted(known - {''})[:20]}")
         return batch
 
+    def equalise(self, samples: Sequence[Any], path: Path) -> list[Any]:
+        """The samples with one field padded, for a collate function that is not ours."""
+        values = [_fields.at(sample, path) for sample in samples]
+        is_last = isinstance(samples[0], tuple) and path == (len(samples[0]) - 1,) != (0,)
+        if _fields.is_list(values[0]):
+            items, length = [part for value in values for part in value], max(map(len, values))
+            blank = self._blank(items[0], items, path, is_last)
+            padded = [[*value, *[blank] * (length - len(value))] for value in values]
+        else:
+            rows = self._tensor([torch.as_tensor(value) for value in values], path, is_last)
+            padded = list(rows if isinstance(values[0], Tensor) else rows.numpy())
+        return [_fields.replaced(sample, path, part) for sample, part in zip(samples, padded, strict=True)]
+
     def _field(self, values: Sequence[Any], path: Path, is_last: bool) -> Any:
         self._seen.append(path)
         first = values[0]

@@ -66,6 +66,23 @@ def rebuild(model: Any, parts: dict[Hashable, Any]) -> Any:
         return parts
 
 
+def at(value: Any, path: Path) -> Any:
+    for step in path:
+        value = (named_parts(value) or value)[step]
+    return value
+
+
+def replaced(value: Any, path: Path, part: Any) -> Any:
+    """A copy with `part` at `path`."""
+    if not path:
+        return part
+    changed = replaced(at(value, path[:1]), path[1:], part)
+    if (parts := named_parts(value)) is not None:
+        return rebuild(value, {**parts, path[0]: changed})
+    items = [changed if position == path[0] else item for position, item in enumerate(value)]
+    return tuple(items) if isinstance(value, tuple) else items
+
+
 def tensors(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     if isinstance(value, Tensor):
         yield path, value
