@@ -1,15 +1,15 @@
-"""An event for each batch that a DataLoader is asked for, whose listeners may choose another batch."""
+"""An event for each batch that a DataLoader is asked for, whose listeners may make it the last."""
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from crosstrain.findings.sites import Site
 from crosstrain.hooks.events import emit
@@ -26,51 +26,131 @@ class Source:
 
     dataset: Any
     collate_fn: Callable[[Any], Any]
-    sampler: Any
     batch_size: int | None
-    worker_init_fn: Callable[[int], None] | None
     site: Site | None
 
     @classmethod
     def of(cls, loader: Any, site: Site | None) -> Source:
-        sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
         size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-        return cls(loader.dataset, loader.collate_fn, sampler, size, loader.worker_init_fn, site)
+        return cls(loader.dataset, loader.collate_fn, size, site)
 
 
 def source_of(iterator: Any) -> Source | None:
     """Known for torch's own iterators, once hooks/samples.py is installed."""
-    return vars(iterator).get("_crosstrain_source")
+    return vars(iterator).get("_crosstrain_source")  # type: ignore[no-any-return]
+
+
+class Batch(NamedTuple):
+    value: Any
+    indices: Any
+    """Of its samples, if known."""
+
+
+def copy_of(batch: Batch) -> Batch:
+    try:
+        return copy.deepcopy(batch)
+    except Exception:
+        # It holds an open file or the like.
+        return batch
+
+
+@dataclass
+class Backlog:
+    """Stands for batches that were read ahead, so that the pass keeps its length without holding them."""
+
+    count: int
+    chosen: deque[Batch]
+    """These are given first."""
+    spare: Batch
+    last: Batch
+    error: Exception | None = None
+    """What ended the reading. It is raised after the chosen batches."""
+
+    def __post_init__(self) -> None:
+        self.wanted_turns = len(self.chosen)
+
+    def take(self) -> Batch:
+        self.count -= 1
+        if self.chosen and self.count:
+            return self.chosen.popleft()
+        if self.error:
+            raise self.error
+        # The program may change a batch in place.
+        return copy_of(self.spare) if self.count else self.last
 
 
 class Pass:
     """One pass over a DataLoader."""
 
-    def __init__(self, iterator: Any) -> None:
-        self.indices = iterator._sampler_iter
+    def __init__(self, iterator: Any, next_batch: Callable[[Any], Any]) -> None:
+        from torch.utils.data import IterableDataset
+
+        self.sampled = iterator._sampler_iter
         self.iterator = weakref.ref(iterator)
         self.source = source_of(iterator)
-        self.is_stream = _is_stream(iterator)
+        self.is_stream = isinstance(iterator._dataset, IterableDataset)
         self.issued: deque[Any] = deque()
         """The indices of the batches that workers are making."""
         self.position = 0
         """How many batches have been read."""
         self.ended = False
-        self.errand: Callable[[int | None], bool] | None = None
-        """To be asked before the pass is cut, with how many more batches the program would read. True delays the cut."""
+        self.is_exhausted = False
+        self.backlog: Backlog | None = None
+        self._next_batch = next_batch
         try:
             self.length: int | None = len(iterator)
         except (TypeError, NotImplementedError):
             self.length = None
 
+    def read(self) -> Batch:
+        """The loader's own next batch, unannounced."""
+        iterator = self.iterator()
+        if iterator is None or self.is_exhausted:
+            raise StopIteration
+        try:
+            value = self._next_batch(iterator)
+        except StopIteration:
+            self.is_exhausted = True
+            raise
+        finally:
+            indices = self.issued.popleft() if self.issued else None
+        self.position += 1
+        if self.is_stream and not iterator._num_workers and self.source and (size := self.source.batch_size):
+            return Batch(value, range((self.position - 1) * size, self.position * size))
+        return Batch(value, indices if getattr(iterator, "_in_order", True) else None)
 
-@dataclass
-class Detour:
-    """A batch to be given next, out of its turn."""
+    def take(self) -> Batch:
+        return self.backlog.take() if self.backlog and self.backlog.count else self.read()
 
-    position: int
-    indices: Any
-    """These take the next batch's place. A stream has none, and is read on to the position."""
+    def take_last(self) -> tuple[Batch, int | None]:
+        """The last batch, and how many are left out before it. A stream that has not been read to its end just ends."""
+        self.ended, batch, taken = True, None, 0
+        if self.backlog and self.backlog.count:
+            taken, self.backlog.count = self.backlog.count, 1
+            batch = self.backlog.take()
+        if self.is_stream and not self.is_exhausted:
+            return batch or self.read(), None
+        taken += self._keep_last_indices()
+        with contextlib.suppress(StopIteration):
+            while True:
+                batch = self.read()
+                taken += 1
+        if batch is None:
+            raise StopIteration
+        return batch, taken - 1
+
+    def _keep_last_indices(self) -> int:
+        """Leave only the sampler's last batch to be fetched, and return how many were dropped."""
+        iterator, kept, batches, indices = self.iterator(), [], 0, 0
+        if iterator is None or self.is_exhausted:
+            return 0
+        for batch in iterator._sampler_iter:
+            kept, batches = [batch], batches + 1
+            indices += 1 + (len(batch) if isinstance(batch, list) else 0)
+            if indices > _MOST_INDICES:
+                break
+        self.sampled = iterator._sampler_iter = iter(kept)
+        return batches - len(kept)
 
 
 @dataclass
@@ -78,113 +158,50 @@ class Fetching:
     batches: Pass
     last: bool = False
     """A listener sets this to make the batch the last of its pass."""
-    detour: Detour | None = None
 
 
 @dataclass
 class Fetched:
     batches: Pass
+    batch: Batch
     skipped: int | None
     """How many batches were left out before this one. None when a stream was ended, with its rest unread."""
-    batch: Any = None
-    indices: Any = None
-    """Of its samples, if known."""
-    detour: Detour | None = None
-
-
-@dataclass
-class Exhausted:
-    batches: Pass
 
 
 def install(patches: Patches) -> None:
-    patches.replace(f"{_ITERATOR}.__next__", _announce_batches)
-    patches.replace(f"{_ITERATOR}._next_index", _note_indices)
+    originals: list[Callable[[Any], Any]] = []
 
+    def pass_of(iterator: Any) -> Pass:
+        batches: Pass | None = vars(iterator).get("_crosstrain_pass")
+        # With persistent workers one iterator serves every pass.
+        if batches is None or batches.sampled is not iterator._sampler_iter:
+            batches = iterator._crosstrain_pass = Pass(iterator, originals[0])
+        return batches
 
-def _pass_of(iterator: Any) -> Pass:
-    batches: Pass | None = vars(iterator).get("_crosstrain_pass")
-    # With persistent workers one iterator serves every pass.
-    if batches is None or batches.indices is not iterator._sampler_iter:
-        batches = iterator._crosstrain_pass = Pass(iterator)
-    return batches
+    def announce_batches(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        originals.append(original)
 
+        @functools.wraps(original)
+        def __next__(self: Any) -> Any:
+            batches = pass_of(self)
+            if batches.ended:
+                raise StopIteration
+            emit(request := Fetching(batches))
+            batch, skipped = batches.take_last() if request.last else (batches.take(), 0)
+            emit(Fetched(batches, batch, skipped))
+            return batch.value
 
-def _note_indices(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    @functools.wraps(original)
-    def _next_index(self: Any) -> Any:
-        indices = original(self)
-        if not (batches := _pass_of(self)).is_stream:
-            batches.issued.append(indices)
-        return indices
+        return __next__
 
-    return _next_index
+    def note_indices(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        @functools.wraps(original)
+        def _next_index(self: Any) -> Any:
+            indices = original(self)
+            if not (batches := pass_of(self)).is_stream:
+                batches.issued.append(indices)
+            return indices
 
+        return _next_index
 
-def _announce_batches(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def read(iterator: Any, batches: Pass) -> tuple[Any, Any]:
-        try:
-            batch = original(iterator)
-        except StopIteration:
-            emit(Exhausted(batches))
-            raise
-        finally:
-            indices = batches.issued.popleft() if batches.issued else None
-        batches.position += 1
-        if batches.is_stream and not iterator._num_workers and batches.source and (size := batches.source.batch_size):
-            return batch, range((batches.position - 1) * size, batches.position * size)
-        return batch, indices if getattr(iterator, "_in_order", True) else None
-
-    @functools.wraps(original)
-    def __next__(self: Any) -> Any:
-        batches = _pass_of(self)
-        if batches.ended:
-            raise StopIteration
-        emit(request := Fetching(batches))
-        batches.ended = request.last
-        skipped: int | None = 0
-        if request.detour and batches.is_stream:
-            while batches.position < request.detour.position:
-                read(self, batches)
-        elif request.detour and not request.last:
-            # Workers fetch ahead. What they have is dropped, and asked for again behind the detour.
-            ahead, position = list(batches.issued), batches.position
-            rest = itertools.islice(self._sampler_iter, 0 if ahead else 1, None)
-            batches.indices = self._sampler_iter = itertools.chain([request.detour.indices], ahead[1:], rest)
-            for _ in ahead:
-                read(self, batches)
-            batches.position = position
-        if not request.last or batches.is_stream:
-            batch, skipped = read(self, batches), None if request.last else 0
-        else:
-            skipped = _keep_last_indices(self, request.detour)
-            batches.indices = self._sampler_iter
-            batch = read(self, batches)
-            with contextlib.suppress(StopIteration):
-                while True:
-                    batch = read(self, batches)
-                    skipped += 1
-        emit(Fetched(batches, skipped, *batch, request.detour))
-        return batch[0]
-
-    return __next__
-
-
-def _is_stream(iterator: Any) -> bool:
-    from torch.utils.data import IterableDataset
-
-    return isinstance(iterator._dataset, IterableDataset)
-
-
-def _keep_last_indices(iterator: Any, detour: Detour | None) -> int:
-    """Leave only the sampler's last batch to be fetched, and return how many were dropped."""
-    kept, batches, indices = [], 0, 0
-    for batch in iterator._sampler_iter:
-        kept, batches = [batch], batches + 1
-        indices += 1 + (len(batch) if isinstance(batch, list) else 0)
-        if indices > _MOST_INDICES:
-            break
-    if detour and kept and isinstance(kept[0], list) and len(kept[0]) == len(detour.indices):
-        kept = [detour.indices]
-    iterator._sampler_iter = iter(kept)
-    return batches - len(kept)
+    patches.replace(f"{_ITERATOR}.__next__", announce_batches)
+    patches.replace(f"{_ITERATOR}._next_index", note_indices)

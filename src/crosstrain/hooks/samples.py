@@ -6,10 +6,11 @@ with the batch. It fails, as an operation does, only when the program asks for t
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,11 +19,11 @@ from torch.utils.data import get_worker_info
 
 from crosstrain.findings import tracebacks
 from crosstrain.findings.sites import Site, user_site
-from crosstrain.hooks import vocabularies
+from crosstrain.hooks import shards, vocabularies
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.loaders import Source, source_of
-from crosstrain.hooks.operations import attempt
+from crosstrain.hooks.operations import attempt, watching
 from crosstrain.hooks.patching import Patches
 
 _MODULE = "torch.utils.data.dataloader"
@@ -74,12 +75,22 @@ def stand_aside() -> None:
     _Watched.is_wanted = False
 
 
+@contextlib.contextmanager
+def unwatched(wanted: bool) -> Iterator[None]:
+    """Have this process make its batches with interception off, which is several times faster."""
+    _Watched.is_intercepted = not wanted
+    try:
+        yield
+    finally:
+        _Watched.is_intercepted = True
+
+
 def install(patches: Patches) -> None:
     patches.replace(f"{_MODULE}:DataLoader.__init__", _note_site)
     patches.replace(f"{_MODULE}:_BaseDataLoaderIter.__init__", _watch_iterator)
     patches.replace(f"{_MODULE}:_DatasetKind.create_fetcher", _watch_fetcher)
     for iterator in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"):
-        patches.replace(f"{_MODULE}:{iterator}._next_data", _open_parcels)
+        patches.replace(f"{_MODULE}:{iterator}._next_data", lambda own: shards.announce_batch(_open_parcels(own)))
     vocabularies.install(patches)
 
 
@@ -116,6 +127,7 @@ class _Watched:
 
     collate_fn: Callable[[Any], Any]
     is_wanted = True
+    is_intercepted = True
 
     def __call__(self, samples: Any) -> Any:
         return self.collate_fn(samples)
@@ -153,9 +165,13 @@ class _Fetcher:
         return getattr(self._torchs, name)
 
     def fetch(self, indices: Any) -> Any:
-        torchs = self._torchs
         if not _Watched.is_wanted:
-            return torchs.fetch(indices)
+            return self._torchs.fetch(indices)
+        with contextlib.nullcontext() if _Watched.is_intercepted else watching(False):
+            return self._fetch(indices)
+
+    def _fetch(self, indices: Any) -> Any:
+        torchs = self._torchs
         fetch = Fetch(torchs.dataset, torchs.collate_fn.collate_fn, hasattr(torchs, "ended"), example=self._example)
         try:
             batch = fetch.collate_fn(self._take(fetch, indices) if fetch.is_stream else _read(fetch, indices))

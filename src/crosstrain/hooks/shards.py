@@ -54,8 +54,6 @@ def install(patches: Patches) -> None:
     patches.replace("torch.utils.data.distributed:DistributedSampler.__init__", _note_maker)
     patches.replace(f"{_HOME}:DataLoader.__iter__", _announce_reading)
     patches.replace(f"{_HOME}:DataLoader._index_sampler", _record_indices)
-    for iterator in ("_SingleProcessDataLoaderIter", "_MultiProcessingDataLoaderIter"):
-        patches.replace(f"{_HOME}:{iterator}._next_data", _announce_batch)
 
 
 def _note_maker(original: Callable[..., None]) -> Callable[..., None]:
@@ -121,11 +119,13 @@ def _record_indices(original: property) -> property:
     return property(_index_sampler)
 
 
-def _announce_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def announce_batch(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For `_next_data`, which hooks/samples.py owns."""
+
     @functools.wraps(original)
     def _next_data(self: Any) -> Any:
-        reading, world = vars(self).get("_crosstrain_reading"), groups.world()
-        if reading is None or world is None:
+        reading = vars(self).get("_crosstrain_reading")
+        if reading is None or (world := groups.world()) is None:
             return original(self)
         try:
             # A last round that is short of batches is dropped, so that all ranks end together.

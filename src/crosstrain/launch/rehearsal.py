@@ -53,7 +53,7 @@ class Rehearsal:
         switches.install(self._patches)
         samples.install(self._patches)
         lightning.install(self._patches, rehearsal=True)
-        scan.install(self._patches, self._settings, journal)
+        scan.install(self._patches, self._settings, journal, self._budget.meter)
         if self._settings.target == "cpu":
             host.install(self._patches, work.meter(self._spend_on_host))
         else:

@@ -84,7 +84,9 @@ def report(inspector: Inspector, rule: str, spread: Spread, fault: Fault, cure: 
 
 def advised(explanation: Explanation, spread: Spread) -> Explanation:
     """A wrapper that a library made cannot be swapped by the user, and names its own `alternative`."""
-    return replace(explanation, help=explanation.help.replace(USE_OURS, getattr(spread.wrapper, "alternative", USE_OURS)))
+    return replace(
+        explanation, help=explanation.help.replace(USE_OURS, getattr(spread.wrapper, "alternative", USE_OURS))
+    )
 
 
 def prescribe(spread: Spread, cure: Cure = with_own_state) -> None:

@@ -25,7 +25,7 @@ from crosstrain.hooks import ddp, shards
 from crosstrain.hooks.optimizers import Stepping
 from crosstrain.hooks.shards import MOST_INDICES, Reading
 from crosstrain.remedies import sharding
-from crosstrain.rules import _readings, _samples
+from crosstrain.rules import _readings, _shares
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
 from crosstrain.rules._peers import Peers, is_plain, members_of, place
 
@@ -104,7 +104,7 @@ class _Watcher:
     def _read(self, event: shards.Read) -> None:
         rows = self._rows.get(event.reading)
         if rows is not None and len(rows) < _MOST_ROWS and torch.is_grad_enabled():
-            rows += _samples.of_rows(event.batch)
+            rows += _shares.of_rows(event.batch)
 
     def _training(self, reading: Reading) -> None:
         name = _readings.name_of(reading)
@@ -121,7 +121,7 @@ class _Watcher:
         """For a program that makes its batches without a loader."""
         if self._direct_calls < _DIRECT_CALLS and self._inspector.is_rehearsal and torch.is_grad_enabled():
             self._direct_calls += 1
-            self._direct.rows += _samples.of_rows(event.inputs)
+            self._direct.rows += _shares.of_rows(event.inputs)
             self._direct.notes = [{"message": "", "location": place(user_site())}]
 
     def _summary(self, shares: dict[str, _Share]) -> dict[str, Any]:
@@ -130,7 +130,7 @@ class _Watcher:
 
     def _summarise(self) -> dict[str, Any]:
         for share, indices, dataset in self._trained.values():
-            share.indices = share.indices or _samples.base_of(dataset, indices)[1]
+            share.indices = share.indices or _shares.base_of(dataset, indices)[1]
         shares = {name: share for name, (share, _, _) in self._trained.items()}
         return self._summary(shares or {"": self._direct})
 
@@ -178,8 +178,8 @@ def _describe(reading: Reading) -> _Share:
     elif sharding.reads_everything(loader):
         share.is_whole, indices = True, list(range(min(len(sampler), MOST_INDICES)))
     if not getattr(sampler, "replacement", False):
-        dataset, share.indices = _samples.base_of(loader.dataset, indices)
-        share.dataset, share.subset = _samples.of_contents(dataset), _samples.of_contents(loader.dataset)
+        dataset, share.indices = _shares.base_of(loader.dataset, indices)
+        share.dataset, share.subset = _shares.of_contents(dataset), _shares.of_contents(loader.dataset)
     return share
 
 

@@ -68,7 +68,10 @@ CASES = [
 def values(name, function, options, preds, target):
     metric = getattr(torchmetrics, name)(**options)
     batches = [metric(preds[part], target[part]) for part in (slice(24), slice(24, None))]
-    return [value.tolist() for value in (*batches, metric.compute(), getattr(functional, function)(preds, target, **options))]
+    return [
+        value.tolist()
+        for value in (*batches, metric.compute(), getattr(functional, function)(preds, target, **options))
+    ]
 
 
 results = {}

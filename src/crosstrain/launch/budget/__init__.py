@@ -31,15 +31,15 @@ def install(patches: Patches, settings: Settings, journal: Journal) -> Budget:
 class Budget:
     def __init__(self, steps: int | None, journal: Journal) -> None:
         self._journal = journal
-        self._meter = Meter(steps)
+        self.meter = Meter(steps)
         self._cuts = Cuts(journal)
-        self._counters = Counters(self._meter, self._cuts)
-        self._cap = Cap(self._meter, self._cuts, journal)
+        self._counters = Counters(self.meter, self._cuts)
+        self._cap = Cap(self.meter, self._cuts, journal)
         self._rank = 0
 
     def attach(self, patches: Patches) -> None:
-        loops = Loops(self._meter, self._cuts, self._counters, self._cap)
-        batches = Batches(self._meter, self._cuts)
+        loops = Loops(self.meter, self._cuts, self._counters, self._cap)
+        batches = Batches(self.meter, self._cuts)
         hooks = {
             "each": loops.each,
             "repeat": loops.repeat,
@@ -56,20 +56,20 @@ class Budget:
         patches.on_undo(listen(loaders.Fetching, batches.fetching))
         patches.on_undo(listen(loaders.Fetched, batches.fetched))
         loaders.install(patches)
-        trainers.install(patches, lambda: Fit(self._meter, self._cuts, self._counters, self._cap))
+        trainers.install(patches, lambda: Fit(self.meter, self._cuts, self._counters, self._cap))
         sources.install(patches, rewrite)
 
     def spend(self, elements: int) -> None:
         """Count the work of one operation on the device, of which a CPU does about 1e9 in a second."""
-        self._meter.work += elements
+        self.meter.work += elements
 
     def may_have_caused(self, error: BaseException) -> str | None:
         """Why this uncaught exception may be the budget's doing. None if it cannot be."""
         return self._cuts.may_have_caused(error)
 
     def finish(self) -> None:
-        if self._meter.steps:
-            self._journal.steps(self._meter.steps)
+        if self.meter.steps:
+            self._journal.steps(self.meter.steps)
         # Other ranks leave validation and saving to the first.
         if not self._cuts or self._rank:
             return
@@ -78,22 +78,22 @@ class Budget:
             self._journal.unreached("this branch was not reached in the turns that ran", location(line))
 
     def _adding_parameters(self, _event: AddingParameters) -> None:
-        self._meter.has_optimizer = True
+        self.meter.has_optimizer = True
 
     def _stepped(self, event: Stepped) -> None:
         # The first steps are enough for a figure that only tells big models from small ones.
-        groups = event.optimizer.param_groups if self._meter.steps < 4 else ()
+        groups = event.optimizer.param_groups if self.meter.steps < 4 else ()
         weights = (weight for group in groups for weight in group["params"] if weight.requires_grad)
-        self._meter.count_step(sum(weight.numel() for weight in weights if not hasattr(weight, "materialize")))
+        self.meter.count_step(sum(weight.numel() for weight in weights if not hasattr(weight, "materialize")))
         self._report_step()
 
     def _backward(self, _event: Backward) -> None:
-        self._meter.count_backward()
-        if not self._meter.has_optimizer:
+        self.meter.count_backward()
+        if not self.meter.has_optimizer:
             self._report_step()
 
     def _report_step(self) -> None:
         self._rank = rank_in_group() or 0
-        if self._meter.steps < 20 or self._meter.steps % 10 == 0:
-            self._journal.steps(self._meter.steps)
+        if self.meter.steps < 20 or self.meter.steps % 10 == 0:
+            self._journal.steps(self.meter.steps)
         self._cap.check()

@@ -21,13 +21,12 @@ class Batches:
     def __init__(self, meter: Meter, cuts: Cuts) -> None:
         self._meter = meter
         self._cuts = cuts
-        self._runs: weakref.WeakKeyDictionary[Pass, Run] = weakref.WeakKeyDictionary()
         self._askers: weakref.WeakKeyDictionary[Pass, Run] = weakref.WeakKeyDictionary()
 
     def fetching(self, event: Fetching) -> None:
-        run = self._runs.get(event.batches)
+        run = thread.passes.get(event.batches)
         if run is None:
-            run = self._runs[event.batches] = Run(self._meter, Pass, event.batches.length, accumulates=True)
+            run = thread.passes[event.batches] = Run(self._meter, Pass, event.batches.length, accumulates=True)
         run.note_training()
         if thread.asking:
             # The data set's own loops must not see the request: they make one batch.
@@ -37,7 +36,7 @@ class Batches:
             event.last = run.long_enough and _read_by_other_loop()
 
     def fetched(self, event: Fetched) -> None:
-        run = self._runs[event.batches]
+        run = thread.passes[event.batches]
         if asker := self._askers.pop(event.batches, None):
             # Loaders side by side, as in a `zip`, are each asked.
             thread.asking = asker

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ class Run:
         self.answered = False
         """Whether the source of the items went to its last one when asked."""
         self.skipped = 0
-        self.errands: list[Callable[[], bool]] = []
+        self.errands: list[Callable[[Run], bool]] = []
         """Asked before the run is cut. One that answers True keeps it going for another turn."""
         self._meter = meter
         self._work_at_start = meter.work
@@ -87,7 +88,7 @@ class Run:
 
     @property
     def long_enough(self) -> bool:
-        may_cut = not self.is_ending and self._has_gone_far() and not any(errand() for errand in self.errands)
+        may_cut = not self.is_ending and self._has_gone_far() and not any([errand(self) for errand in self.errands])  # noqa: C419 (each must be asked)
         return agreed(self, "cut", may_cut) and not self.is_ending
 
     def _has_gone_far(self) -> bool:
@@ -108,6 +109,8 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.runs: list[Run] = []
         """The runs in progress, outermost first."""
+        self.passes: weakref.WeakKeyDictionary[object, Run] = weakref.WeakKeyDictionary()
+        """The run of each pass over a loader."""
         self.asking: Run | None = None
         """The run that is fetching an item and wants the last.
 

@@ -20,6 +20,16 @@ _BAD_VALUE = re.compile(
 
 
 def recover(call: Call, error: Exception) -> Recovery | None:
+    if (repaired := within_range(call, error)) is None:
+        return None
+    refusal = AcceleratorError("CUDA error: device-side assert triggered")
+    refusal.__cause__ = error
+    refuse(refusal)
+    return instead(repaired)
+
+
+def within_range(call: Call, error: BaseException) -> Call | None:
+    """The call with the values clamped that the CPU's error is about."""
     repair = _REPAIRS.get(call.name) or _REPAIRS.get(call.name.removesuffix("_"))
     if repair is None or not _BAD_VALUE.search(str(error)):
         return None
@@ -28,10 +38,7 @@ def recover(call: Call, error: Exception) -> Recovery | None:
         len(call.tensors()) == len(repaired.tensors())
     ):
         return None
-    refusal = AcceleratorError("CUDA error: device-side assert triggered")
-    refusal.__cause__ = error
-    refuse(refusal)
-    return instead(repaired)
+    return repaired
 
 
 def _clamp_integers(call: Call, size: int, least: int = 0) -> Call:
