@@ -161,7 +161,7 @@ class Collation:
             return item
         model = torch.as_tensor(item)
         value = self._value([torch.as_tensor(part) for part in items[:64]], path, is_last)
-        return torch.full_like(model, value) if _fields.is_array(item) else type(item)(value)  # type: ignore[call-arg]
+        return torch.full_like(model, value) if _fields.is_array(item) else type(item)(value)
 
     def _tensor(self, tensors: Sequence[Tensor], path: Path, is_last: bool) -> Any:
         value = self._value(tensors, path, is_last)

@@ -21,7 +21,7 @@ def stack(tensors: Sequence[Tensor], fit: Callable[[int], int], value: float) ->
         return batch
     shapes = {tensor.shape for tensor in tensors}
     if len(set(map(len, shapes))) > 1:
-        ends = " and ".join(str(tuple(pick(shapes, key=len))) for pick in (min, max))
+        ends = " and ".join(str(tuple(pick(shapes, key=len))) for pick in (min, max))  # type: ignore[arg-type]
         raise AxesDiffer(f"shapes {ends} differ in their number of axes")
     size = list(map(max, zip(*shapes, strict=True)))
     size[0] = fit(size[0])
@@ -57,10 +57,10 @@ def _stack_any(tensors: Sequence[Tensor], size: Sequence[int], value: float) -> 
     batch = tensors[0].new_empty((len(tensors), *size), dtype=dtype)
     for row, tensor in enumerate(tensors):
         own = tuple(map(slice, tensor.shape))
-        batch[(row, *own)] = tensor
+        batch[(row, *own)] = tensor  # type: ignore[index]
         for axis, length in enumerate(tensor.shape):
             if length < size[axis]:
-                batch[(row, *own[:axis], slice(length, None))] = value
+                batch[(row, *own[:axis], slice(length, None))] = value  # type: ignore[index]
     return batch
 
 

@@ -94,7 +94,7 @@ def _describe(kind: str, name: str, group: Group, args: tuple[Any, ...], named: 
         tuple(own[0].shape) if len(own) == 1 else (sum(tensor.numel() for tensor in own),),
         str(own[0].dtype).removeprefix("torch.") if own else "",
         reduction,
-        group.members[position] if position in range(size) else None,
+        group.members[position] if position in range(size) else None,  # type: ignore[index]
         named.get("tag", 0),
     )
 

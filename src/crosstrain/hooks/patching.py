@@ -97,7 +97,7 @@ def _when_executed(module: Any, apply: Callable[[ModuleType], object]) -> None:
         if name == "_initializing":
             self.__class__ = plain
         # Not `object`'s: an earlier call may be waiting for the same module.
-        plain.__setattr__(self, name, value)
+        plain.__setattr__(self, name, value)  # type: ignore[arg-type,call-arg]
         if name == "_initializing" and spec.name in sys.modules:
             apply(sys.modules[spec.name])
 

@@ -10,7 +10,7 @@ import contextlib
 import functools
 import linecache
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -102,7 +102,7 @@ def _note_site(original: Callable[..., None]) -> Callable[..., None]:
         if site is None or "Loader" not in linecache.getline(site.code.co_filename, site.line):
             # Trainers build a loader again to give it their own sampler, far from the line that matters.
             site = next((first for twin, first in list(_sites.items()) if twin.dataset is self.dataset), site)
-        if type(self).__hash__ is object.__hash__:
+        if isinstance(self, Hashable):
             _sites[self] = site
 
     return __init__
@@ -114,7 +114,7 @@ def _watch_iterator(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
         original(self, loader)
         # Other libraries' iterators would not know a parcel.
         if type(self).__module__ == _MODULE and _Watched.is_wanted:
-            site = _sites.get(loader) if type(loader).__hash__ is object.__hash__ else None
+            site = _sites.get(loader) if isinstance(loader, Hashable) else None
             self._crosstrain_source = Source.of(loader, site)
             self._collate_fn = _Watched(self._collate_fn) if self._auto_collation else self._collate_fn
 

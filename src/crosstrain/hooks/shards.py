@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,7 @@ _readings: weakref.WeakKeyDictionary[Any, Callable[[], Reading | None]] = weakre
 
 def made_at(loader_or_sampler: Any) -> list[Site]:
     """The user's calls that made it, innermost first."""
-    return _made.get(loader_or_sampler, []) if type(loader_or_sampler).__hash__ else []
+    return _made.get(loader_or_sampler, []) if isinstance(loader_or_sampler, Hashable) else []
 
 
 def install(patches: Patches) -> None:
@@ -61,7 +61,7 @@ def _note_maker(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def noting(self: Any, *args: Any, **kwargs: Any) -> None:
         original(self, *args, **kwargs)
-        if type(self).__hash__:
+        if isinstance(self, Hashable):
             _made.setdefault(self, user_sites())
 
     return noting
@@ -69,7 +69,7 @@ def _note_maker(original: Callable[..., None]) -> Callable[..., None]:
 
 def _is_followed(loader: Any) -> bool:
     """A loader with iterators of its own may expect its sampler as it is."""
-    return bool(groups.world() and type(loader).__hash__ and type(loader)._get_iterator.__module__ == _HOME)
+    return bool(groups.world() and type(loader).__hash__ is not None and type(loader)._get_iterator.__module__ == _HOME)
 
 
 def _announce_reading(original: Callable[[Any], Any]) -> Callable[[Any], Any]:

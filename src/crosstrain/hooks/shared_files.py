@@ -39,9 +39,9 @@ def install(patches: Patches, interval: Callable[[], int | None]) -> None:
 
     def audit(event: str, arguments: tuple[Any, ...]) -> None:
         # Appending is safe, and `os.open`, which gives no mode, is how locks are taken.
-        if event == "open" and isinstance(mode := arguments[1], str):
-            if "w" in mode or (mode == "r" and direct_user_site()):
-                announce(arguments[0], "w" in mode)
+        is_by_name = event == "open" and isinstance(mode := arguments[1], str)
+        if is_by_name and ("w" in mode or (mode == "r" and direct_user_site())):
+            announce(arguments[0], "w" in mode)
 
     def replace(position: int, keyword: str, is_written: bool, original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)

@@ -94,7 +94,7 @@ class VirtualMPSAccelerator(_Accelerator):
 
 def accelerator_class(kind: str, package: str) -> Any:
     [mixin] = [mixin for mixin in _Accelerator.__subclasses__() if mixin.kind == kind]
-    return blend(mixin, ".accelerators:Accelerator", package)
+    return blend(mixin, ".accelerators:Accelerator", package)  # type: ignore[arg-type]
 
 
 def kind_of(accelerator: object) -> str | None:

@@ -84,7 +84,7 @@ class _Step(nn.Module):
     def _as_vector(self, value: Any, device: torch.device) -> Tensor:
         tensor: Tensor = value if isinstance(value, Tensor) else torch.tensor(value, device=device)
         self._notes.was_scalar.append(tensor.dim() == 0)
-        return torch.atleast_1d(tensor)  # type: ignore[no-untyped-call,no-any-return]
+        return torch.atleast_1d(tensor)  # type: ignore[no-any-return]
 
     def _log(self, part: Any, size: int, /, *args: Any, **kwargs: Any) -> None:
         named = dict(zip(list(inspect.signature(type(part).log).parameters)[1:], args, strict=False), **kwargs)

@@ -81,7 +81,7 @@ def normalise_across_ranks(norm: Any, input: Tensor) -> Tensor:
             _track(norm, mean, variance, count)
     weight = torch.ones_like(mean) if norm.weight is None else norm.weight.to(mean.dtype)
     bias = torch.zeros_like(mean) if norm.bias is None else norm.bias.to(mean.dtype)
-    return _Normalise.apply(input, weight, bias, mean, variance, count, norm.eps, norm.process_group)  # type: ignore[no-any-return,no-untyped-call]
+    return _Normalise.apply(input, weight, bias, mean, variance, count, norm.eps, norm.process_group)  # type: ignore[no-any-return]
 
 
 def _statistics(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:

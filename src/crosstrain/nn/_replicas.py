@@ -78,7 +78,7 @@ class Copier:
             return tensor.to(self.device, copy=True)
 
     def _module(self, module: nn.Module) -> nn.Module:
-        replica: nn.Module = module._replicate_for_data_parallel()  # type: ignore[no-untyped-call]
+        replica: nn.Module = module._replicate_for_data_parallel()
         self._copies[id(module)] = replica
         self.modules.append((module, replica))
         is_scripted = isinstance(module, torch.jit.ScriptModule)

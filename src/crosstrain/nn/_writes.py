@@ -71,7 +71,7 @@ def _functions(file: str) -> dict[int, ast.AST]:
     except SyntaxError:
         return {}
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef))
-    return {min(part.lineno for part in (node, *node.decorator_list)): node for node in functions}
+    return {min(part.lineno for part in (node, *node.decorator_list)): node for node in functions}  # type: ignore[attr-defined]
 
 
 def _classify(node: ast.AST) -> Iterator[tuple[str, Kind]]:

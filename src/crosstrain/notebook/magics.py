@@ -35,7 +35,7 @@ def register(shell: Any) -> None:
 
         def name(file: str) -> str | None:
             label = shell.compile.format_code_name(file)
-            return label and label[1]
+            return label and label[1]  # type: ignore[no-any-return]
 
         display({"text/plain": text.render(report), "text/html": html.render(report, name)}, raw=True)
 

@@ -112,7 +112,7 @@ def _definition(function: Any) -> ast.FunctionDef | None:
     if code is None or not is_user_file(code.co_filename):
         return None
     for node in ast.walk(_parse(code.co_filename)):
-        if isinstance(node, ast.FunctionDef) and code.co_firstlineno == (node.decorator_list or [node])[0].lineno:
+        if isinstance(node, ast.FunctionDef) and code.co_firstlineno == (node.decorator_list or [node])[0].lineno:  # type: ignore[list-item]
             return node
     return None
 

@@ -28,7 +28,7 @@ class Explanation:
     message: str
     help: str
     notes: Sequence[Note | None] = ()
-    cause: Hashable = None
+    cause: Any = None
     """Faults of one rule with one cause are one finding, wherever they show. By default, the cause is the line."""
     location: Location | None = None
     """By default, the user's innermost line."""

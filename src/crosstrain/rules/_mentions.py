@@ -19,7 +19,7 @@ _QUESTIONS = ("is_available", "is_built", "device_count")
 def literals(kind: str) -> list[Location]:
     """The strings such as `"cuda:0"` that the program uses, other than in a comparison."""
     return [
-        Location(os.path.abspath(file), node.lineno)
+        Location(os.path.abspath(file), node.lineno)  # type: ignore[attr-defined]
         for file, parent, node in _nodes()
         if _spells(node, kind) and not isinstance(parent, ast.Compare)
     ]

@@ -79,4 +79,4 @@ def digest(tensor: Tensor) -> int:
         flat = tensor.detach().reshape(-1)
         sample = flat[:: len(flat) // _MOST_ELEMENTS + 1].cpu().resolve_conj()
         packed = torch.empty(len(sample), dtype=sample.dtype, device="cpu").copy_(sample)
-        return zlib.crc32(packed.view(torch.uint8).numpy()) if len(packed) else 0
+        return zlib.crc32(packed.view(torch.uint8).numpy()) if len(packed) else 0  # type: ignore[arg-type]

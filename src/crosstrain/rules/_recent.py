@@ -41,9 +41,9 @@ def holder(indices: Tensor, value: int) -> tuple[Source, Path, Any] | None:
             if tensor.dim() and not tensor.is_floating_point() and value in (present := set(tensor.unique().tolist()))
         ]
         # Another field may hold the same number by chance, but not the same set of them.
-        distance, source, path, tensor, samples = min(fields, key=lambda field: field[0], default=(None,) * 5)
-        if distance is None or distance > 2 + len(wanted) // 2:
+        if not (alike := [field for field in fields if field[0] <= 2 + len(wanted) // 2]):
             return None
+        _, source, path, tensor, samples = min(alike, key=lambda field: field[0])
         row = int((tensor == value).nonzero()[0, 0])
         is_by_sample = isinstance(samples, range) or (isinstance(samples, list) and len(samples) == len(tensor))
         return source, path, samples[row] if is_by_sample and row < len(samples) else None

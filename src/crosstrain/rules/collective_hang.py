@@ -19,11 +19,11 @@ from crosstrain.virtual.ranks.impasses import Hung, NeverMet
 
 _RULE = "collective-hang"
 _HELP = {
-    "": "have every rank make the same collectives in the same order; keep only the use of the result under a rank test",
+    "": "have every rank make the same collectives in the same order; put only the use of the result under a rank test",
     "backward": "have every rank take every step; to skip one, agree on it first with an `all_reduce`",
     "ddp-forward": "on one rank, call `model.module` in eval mode, not the wrapper; or evaluate on every rank",
     "ddp-init": "wrap the same model on every rank",
-    "sync-batch-norm": "call `model.eval()` first, in which `SyncBatchNorm` exchanges nothing; or run this on every rank",
+    "sync-batch-norm": "call `model.eval()` first, in which `SyncBatchNorm` exchanges nothing; or do this on all ranks",
     "lightning-log": "log on every rank, or pass `rank_zero_only=True` in place of `sync_dist=True`",
     "metric": "call `compute()` on every rank, or build the metric with `sync_on_compute=False`",
     "message": "have one end receive before it sends, or use `batch_isend_irecv`",

@@ -79,5 +79,5 @@ def _from_loader(indices: Tensor, value: int) -> list[Note | None]:
     function = _datasets.reader(source.dataset, index or 0)
     sample = "a sample" if index is None else _spoilt.name(index)
     made = _datasets.dataset_note(source) or _datasets.loader_note(source)
-    place = _datasets.returned_at(function) or (made and made.location)
+    place = _datasets.returned_at(function) or (made.location if made else None)
     return [Note(f"{sample}: {spelt(path)} holds {value:,}", place), *_datasets.field_notes(function, path), made]

@@ -39,7 +39,7 @@ def contents(patches: Patches) -> Contents:
         stand_ins.provide(patches, {"torch": {"hpu": module}})
     device = vars(torch.hpu)  # type: ignore[attr-defined]
     random = {name: device[name] for name in _RANDOM.split()}
-    device |= {
+    device |= {  # type: ignore[assignment]
         **{
             name: tuning(f"hpu.{name}")
             for name in ("enable_dynamic_shape", "disable_dynamic_shape", "setDeterministic")

@@ -34,7 +34,7 @@ class AdamW(torch.optim.Optimizer):
         state["step"] += 1
         moments = []
         for key, beta, power in zip(("exp_avg", "exp_avg_sq"), group["betas"], (1, 2), strict=True):
-            state[key].mul_(beta).add_(gradient**power, alpha=1 - beta)
+            state[key].mul_(beta).add_(gradient**power, alpha=1 - beta)  # type: ignore[operator]
             moments.append(state[key] / (1 - beta ** state["step"] if group["bias_correction"] else 1))
         return moments[0] / (moments[1].sqrt() + group["eps"])  # type: ignore[no-any-return]
 

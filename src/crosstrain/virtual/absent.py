@@ -55,7 +55,7 @@ def present_device(index: int | None = None) -> torch.device:
     """The target's device of this number, or else its current one."""
     kind = targets.current().kind
     is_present = index is not None and 1 < target_call("device_count", 1) > index
-    return HOST if kind == "cpu" else torch.device(kind, index if is_present else None)
+    return HOST if kind == "cpu" else torch.device(kind, index if is_present else None)  # type: ignore[arg-type]
 
 
 class Alias(Driver):

@@ -86,7 +86,7 @@ def functions(driver: Driver, random: RandomStreams) -> dict[str, Any]:
 
 
 def _flat(figures: dict[str, Any], prefix: str = "") -> dict[str, int]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in figures.items():
         flat.update(_flat(value, f"{prefix}{name}.") if isinstance(value, dict) else {prefix + name: value})
     return flat

@@ -125,7 +125,7 @@ class Driver:
             refuse(absence(device.type))
             # Ranks that choose `cuda:{rank}` must not all land on one device.
             is_present = device.index is not None and device.index < self.count()
-            device = torch.device(self.kind, device.index if is_present else None)
+            device = torch.device(self.kind, device.index if is_present else None)  # type: ignore[arg-type]
         self.initialise()
         if device.index is not None and device.index >= max(self.count(), 1):
             refuse(AcceleratorError(f"{self.kind.upper()} error: invalid device ordinal"))

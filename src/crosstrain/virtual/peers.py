@@ -27,7 +27,7 @@ def _broadcast_coalesced(tensors: Sequence[Tensor], devices: Sequence[int], buff
 
 
 def _nccl_reduce(tensors: Sequence[Tensor], output: Tensor, *_options: Any) -> None:
-    output.copy_(sum(tensor.to(output.device) for tensor in tensors))
+    output.copy_(sum(tensor.to(output.device) for tensor in tensors))  # type: ignore[arg-type]
 
 
 def _nccl_all_reduce(tensors: Sequence[Tensor], outputs: Sequence[Tensor], *_options: Any) -> None:

@@ -24,9 +24,9 @@ import psutil
 from crosstrain.devices.survey import ask_torch
 
 _LIBRARIES = """
-    crosstrain torch torchvision torchaudio triton numpy pandas lightning pytorch-lightning lightning-fabric torchmetrics
-    transformers accelerate deepspeed xformers flash-attn torch-xla libtpu habana-torch-plugin lightning-habana poptorch
-    lightning-graphcore intel-extension-for-pytorch
+    crosstrain torch torchvision torchaudio triton numpy pandas lightning pytorch-lightning lightning-fabric
+    torchmetrics transformers accelerate deepspeed xformers flash-attn torch-xla libtpu habana-torch-plugin
+    lightning-habana poptorch lightning-graphcore intel-extension-for-pytorch
 """.split()
 _VARIABLES = """
     CUDA_VISIBLE_DEVICES CUDA_LAUNCH_BLOCKING CUBLAS_WORKSPACE_CONFIG PYTORCH_CUDA_ALLOC_CONF PYTORCH_ALLOC_CONF

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from crosstrain.findings.sites import stack
 from crosstrain.launch.budget.cuts import Cuts
 from crosstrain.launch.budget.meter import Meter
 from crosstrain.launch.budget.places import Test
@@ -73,6 +74,8 @@ class Counters:
         self._meter = meter
         self._cuts = cuts
         self._counters: dict[tuple[Any, ...], _Counter] = {}
+        self._in_data: set[tuple[Any, ...]] = set()
+        """Tests that a data set makes. They count samples, and forcing one would give a sample another's contents."""
         self.forced_at = -1
         """The meter's progress when a test was last made true."""
 
@@ -104,6 +107,9 @@ class Counters:
     def _passes(self, test: tuple[Any, ...], value: int, goal: int) -> bool:
         counter = self._counters.get(test)
         if counter is None:
+            if test in self._in_data or _is_making_batch():
+                self._in_data.add(test)
+                return value == goal
             counter = self._counters[test] = _Counter(Test(*test), value)
         elif counter.progress == self._meter.progress:
             return False
@@ -137,3 +143,7 @@ class Counters:
         # What happens at epoch 20 may need what happened at epoch 10. One more turn brings every such test into view.
         rivals = (other for other in self._waiting() if other.test.kind == "==" and other.driving == counter.driving)
         return test.kind == "%" or (counter.rises > 1 and all(counter.goal <= other.goal for other in rivals))
+
+
+def _is_making_batch() -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith("torch.utils.data.") for frame in stack())

@@ -20,7 +20,9 @@ def install(patches: Patches, settings: Settings) -> None:
     launchers.install(patches)
     if settings.rehearsal:
         launchers.meet_in_files(patches, settings.scratch)
-    patches.when_imported("torch", lambda torch: torch.distributed.is_available() and _attach(patches, settings))
+    patches.when_imported(
+        "torch", lambda torch: _attach(patches, settings) if torch.distributed.is_available() else None
+    )
 
 
 def reason_to_doubt(error: BaseException) -> str | None:

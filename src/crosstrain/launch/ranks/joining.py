@@ -67,8 +67,8 @@ class Rehearsed(_Joining):
         self._latest: Member | None = None
         ddp.watch_bypasses(patches)
         listen(groups.Forming, self._form)
-        listen(groups.Leaving, lambda _: self._member and self._member.leave())
-        listen(collectives.Collective, lambda event: self._member and groups.world() and self._member.collective(event))
+        listen(groups.Leaving, lambda _: self._member.leave() if self._member else None)
+        listen(collectives.Collective, self._enter)
 
     @property
     def _member(self) -> Member | None:
@@ -82,6 +82,10 @@ class Rehearsed(_Joining):
             if self._member:
                 self._member.fail()
             outsiders.fail(self._settings)
+
+    def _enter(self, event: collectives.Collective) -> None:
+        if self._member and groups.world():
+            self._member.collective(event)
 
     def _form(self, event: groups.Forming) -> None:
         group = event.group
@@ -103,7 +107,7 @@ class Rehearsed(_Joining):
             # Unlike `atexit`, this also runs in the children of multiprocessing.
             multiprocessing.util.Finalize(None, self._exit, exitpriority=100)
         if not self._jobs:
-            listen(Deciding, lambda event: self._member and self._member.lockstep.decide(event))
+            listen(Deciding, lambda event: self._member.lockstep.decide(event) if self._member else None)
             shared_files.install(self._patches, lambda: self._member.lockstep.interval if self._member else None)
         self._jobs += 1
         job = world.store.compare_set(f"crosstrain/job{self._jobs}", "", uuid.uuid4().hex).decode()

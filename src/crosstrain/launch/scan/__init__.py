@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from dataclasses import dataclass, field
 
@@ -64,12 +65,12 @@ class _Scanner:
         for run in (*thread.runs, *filter(None, [thread.passes.get(batches)])):
             if (use := self._uses[batches].get(run)) is None:
                 use = self._uses[batches][run] = _Use()
-                run.errands.append(lambda run, alive=weakref.ref(batches): self._wants_turn(run, alive()))  # type: ignore[misc]
+                run.errands.append(functools.partial(self._wants_turn, weakref.ref(batches)))
             use.turns.add(run.turns)
             use.batches += 1
 
-    def _wants_turn(self, run: Run, batches: Pass | None) -> bool:
-        if batches is None or batches.ended:
+    def _wants_turn(self, alive: weakref.ref[Pass], run: Run) -> bool:
+        if (batches := alive()) is None or batches.ended:
             return False
         use = self._uses[batches][run]
         if _identity(batches) not in self._scanned:

@@ -64,7 +64,7 @@ class Extremes:
         elif type(value) is int:
             yield from (("highest", path, value), ("lowest", path, -value))
         else:
-            yield "layout", (path, type(value)), 0
+            yield "layout", (path, type(value).__name__), 0
 
 
 def _tensor_scores(tensor: Tensor, path: Path) -> Iterator[Score]:

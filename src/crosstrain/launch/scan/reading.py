@@ -1,4 +1,4 @@
-"""One pass's scan: it reads on through the program's own loader, so samplers, workers and collation are the real ones."""
+"""One pass's scan. It reads on through the program's own loader, with its sampler, workers and collation."""
 
 from __future__ import annotations
 
@@ -72,7 +72,7 @@ class Reading:
                     break
         report(self._count, self._count)
         if first is None or last is None:
-            batches.backlog = error and Backlog(1, deque(), Batch(None, None), Batch(None, None), error)
+            batches.backlog = Backlog(1, deque(), Batch(None, None), Batch(None, None), error) if error else None
             return
         chosen = [batch for batch in self._extremes.chosen() if batch is not last or not batches.is_exhausted]
         for _, tensor in tensors([batch.value for batch in (first, last, *chosen)]):

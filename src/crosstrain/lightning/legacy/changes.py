@@ -67,7 +67,7 @@ def parameters(call: str) -> list[str]:
 def table() -> dict[str, Change]:
     with Path(__file__).with_suffix(".csv").open(encoding="utf-8", newline="") as file:
         rows = [{**row, "restored": row["restored"] == "yes"} for row in csv.DictReader(file)]
-    return {row["old"]: Change(**row) for row in rows}
+    return {row["old"]: Change(**row) for row in rows}  # type: ignore[arg-type,misc]
 
 
 @functools.cache

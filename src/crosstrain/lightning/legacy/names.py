@@ -167,7 +167,7 @@ class _OldModules:
                 return importlib.import_module(child)
             for home in () if name.startswith("__") else map(importlib.import_module, homes):
                 if (found := getattr(home, name, _MISSING)) is not _MISSING:
-                    return found(self._package) if getattr(found, "is_per_package", False) else found
+                    return found(self._package) if getattr(found, "is_per_package", False) else found  # type: ignore[operator]
             return _no_attribute(module, name)
 
         module.__getattr__ = __getattr__

@@ -104,7 +104,7 @@ def spawn(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    torch.multiprocessing.start_processes(  # type: ignore[attr-defined]
+    torch.multiprocessing.start_processes(
         _replica, (size, port, fn, args), size, daemon=daemon, start_method=start_method
     )
 

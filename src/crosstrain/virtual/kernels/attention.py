@@ -34,7 +34,7 @@ def run(call: Call) -> Any:
 def _may_be_fused(call: Call) -> bool:
     query, mask = call.argument(0, "query"), call.argument(3, "attn_mask")
     if query.dtype not in wide.NARROW:
-        return query.dtype == torch.float32 and cuda.mem_efficient_sdp_enabled()
+        return query.dtype == torch.float32 and cuda.mem_efficient_sdp_enabled()  # type: ignore[no-any-return]
     return cuda.mem_efficient_sdp_enabled() or cuda.cudnn_sdp_enabled() or (cuda.flash_sdp_enabled() and mask is None)
 
 

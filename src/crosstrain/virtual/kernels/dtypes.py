@@ -86,7 +86,7 @@ class _Products(TorchDispatchMode):
 
 
 def _run_watching_products(call: Call) -> Any:
-    with _Products():  # type: ignore[no-untyped-call]
+    with _Products():
         return call.run()
 
 

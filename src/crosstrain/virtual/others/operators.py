@@ -105,7 +105,7 @@ def _kind_of(value: Any) -> Hashable:
     if isinstance(value, int):
         # Pooling to size 1, for one, is a mean.
         return min(value, 2)
-    return value if isinstance(value, (str, torch.dtype)) else type(value)
+    return value if isinstance(value, (str, torch.dtype)) else type(value)  # type: ignore[return-value]
 
 
 class _Tracer(TorchDispatchMode):

@@ -37,7 +37,7 @@ class Board:
     def add(self, topic: str, value: Any) -> dict[int, Any]:
         """The first value of each rank that has added one so far."""
         try:
-            self._store.append(topic, json.dumps([self.rank, value]) + "\n")
+            self._store.append(topic, json.dumps([self.rank, value]) + "\n")  # type: ignore[attr-defined]
             lines = self._store.get(topic).splitlines()
         except dist.DistError:
             return {self.rank: value}

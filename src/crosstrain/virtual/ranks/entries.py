@@ -77,8 +77,8 @@ class Entry:
 
 def for_collective(event: Collective) -> Entry:
     group = event.group
-    members = sorted({group.rank, event.peer}) if event.kind in ("send", "recv") else group.members  # type: ignore[type-var]
-    entry = here(group.rank, members, event.kind)  # type: ignore[arg-type]
+    members = sorted({group.rank, event.peer}) if event.kind in ("send", "recv") else group.members  # type: ignore[arg-type,type-var]
+    entry = here(group.rank, members, event.kind)
     entry.gives, entry.expects, entry.shape = event.gives, event.expects, list(event.shape)
     entry.dtype, entry.reduction, entry.peer = event.dtype, event.reduction, event.peer
     return entry

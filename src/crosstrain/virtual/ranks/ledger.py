@@ -97,7 +97,8 @@ class Ledger:
             return [self.waits[rank] for rank in sorted(stuck)]
 
     def _apply(self, rank: int, kind: str, *values: Any) -> None:
-        match kind, *values:
+        record: tuple[Any, ...] = (kind, *values)
+        match record:
             case "enter", slot, fields:
                 self._enter(slot, Entry(**fields))
             case "wait", slot, has_threads:

@@ -15,7 +15,7 @@ from crosstrain.lightning.legacy.metrics import advice, counts, curves
 from crosstrain.lightning.legacy.metrics.recipes import RECIPES
 
 
-class OldMetric(Metric):
+class OldMetric(Metric):  # type: ignore[misc]
     is_differentiable = False
     full_state_update = False
     recipe: ClassVar[str]
@@ -66,7 +66,7 @@ class OldMetric(Metric):
         return recipe.finish(dim_zero_cat(self.totals), self.options)
 
 
-class PSNR(PeakSignalNoiseRatio):
+class PSNR(PeakSignalNoiseRatio):  # type: ignore[misc]
     """With no `data_range`, it is the range of the targets seen."""
 
     def __init__(self, data_range: float | None = None, *args: Any, **kwargs: Any) -> None:
@@ -83,7 +83,7 @@ class PSNR(PeakSignalNoiseRatio):
     def compute(self) -> Tensor:
         if self._infers_range:
             self.data_range = self.highest - self.lowest
-        return super().compute()
+        return super().compute()  # type: ignore[no-any-return]
 
 
 _OLDER_NAMES = {

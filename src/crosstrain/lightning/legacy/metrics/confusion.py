@@ -38,7 +38,7 @@ def collect(preds: Tensor, target: Tensor, options: Options) -> Tensor:
 
 def matrix(counts: Tensor, options: Options) -> Tensor:
     axes = {"true": 1, "pred": 0, "all": tuple(range(counts.dim()))}.get(options["normalize"])
-    return counts.float() if axes is None else (counts / counts.sum(axes, keepdim=True)).nan_to_num()
+    return counts.float() if axes is None else (counts / counts.sum(axes, keepdim=True)).nan_to_num()  # type: ignore[call-overload]
 
 
 def jaccard(counts: Tensor, options: Options) -> Tensor:
@@ -49,11 +49,11 @@ def jaccard(counts: Tensor, options: Options) -> Tensor:
     union = counts.sum(0) + counts.sum(1) - counts.diag()
     scores = (counts.diag() / union).masked_fill(union == 0, options["absent_score"])[kept]
     # 0.10 called it `average`.
-    return reduce(scores, options["reduction"] if options["average"] == "macro" else "none")
+    return reduce(scores, options["reduction"] if options["average"] == "macro" else "none")  # type: ignore[no-any-return]
 
 
 def kappa(counts: Tensor, options: Options) -> Tensor:
-    return _cohen_kappa_reduce(counts, options["weights"])
+    return _cohen_kappa_reduce(counts, options["weights"])  # type: ignore[no-any-return]
 
 
 def matthews(counts: Tensor, options: Options) -> Tensor:

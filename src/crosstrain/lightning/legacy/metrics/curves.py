@@ -26,7 +26,7 @@ def collect(preds: Tensor, target: Tensor, options: Options) -> Pair:
 def _ranks(scores: Tensor) -> Tensor:
     """In the same order and between 0 and 1, so that no softmax is applied, as none was."""
     values, ranks = scores.unique(return_inverse=True)
-    return ranks.double() / len(values)
+    return ranks.double() / len(values)  # type: ignore[no-any-return]
 
 
 def today(name: str, *passed: str, by_rank: bool = False) -> Callable[[Pair, Options], Any]:

@@ -59,7 +59,7 @@ def precision_recall(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
 
 def psnr(preds: Tensor, target: Tensor, data_range: float | None = None, *args: Any, **kwargs: Any) -> Tensor:
     data_range = data_range or float(target.max() - target.min())
-    return peak_signal_noise_ratio(preds, target, data_range, *args, **kwargs)
+    return peak_signal_noise_ratio(preds, target, data_range, *args, **kwargs)  # type: ignore[no-any-return]
 
 
 def dice_score(
@@ -74,4 +74,4 @@ def dice_score(
     classes = torch.arange(0 if bg else 1, preds.shape[1], device=preds.device)[:, None]
     guessed, wanted = labels.flatten() == classes, target.flatten() == classes
     scores = 2 * (guessed & wanted).sum(1) / (guessed.sum(1) + wanted.sum(1))
-    return reduce(scores.masked_fill(~wanted.any(1), no_fg_score), reduction)
+    return reduce(scores.masked_fill(~wanted.any(1), no_fg_score), reduction)  # type: ignore[no-any-return]
