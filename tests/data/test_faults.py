@@ -67,7 +67,7 @@ def words_of(finding):
             "unreadable-sample",
             "sample 4,112: reading it raises OSError: truncated",
         ),
-        ("label = 'two'", PLAIN, "mismatched-samples", "sample 4,112: `[1]` is a str"),
+        ("label = 'two'", PLAIN, "mismatched-samples", "sample 4,112 begins a batch in which `[1]` is a list"),
         ("label = 3", PLAIN, "index-out-of-range", "label 3 is outside 3 classes sample 4,112: `[1]` holds 3"),
         ("label = -1", "Rows(), batch_size=8, num_workers=1", "index-out-of-range", "sample 4,112: `[1]` holds -1"),
         ("words[3] = 20", "Stream(), batch_size=8", "index-out-of-range", "sample 4,112: `[0]` holds 20"),

@@ -20,7 +20,11 @@ _SIGNS = {
     "type": r"TypeError|AttributeError|ValueError",
     "dtype": r"dtype|cast|scalar type",
 }
-_SIGNS_OF_SIZE = r"(?i)equal size|sizes? of|same length|of length|inhomogeneous|same shape|dimension|must match|padding"
+_SIGNS_OF_SIZE = (
+    r"(?i)equal size|sizes? of|same length|of length|inhomogeneous|same shape|dimension|must match|padding"
+    # What a worker says, as it stacks into shared memory.
+    r"|not resizable"
+)
 
 
 @dataclass(frozen=True)

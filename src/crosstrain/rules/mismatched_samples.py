@@ -9,9 +9,15 @@ is missing. `run --repair mismatched-samples` leaves the odd samples out, and sa
 
 from __future__ import annotations
 
+import itertools
+
+from crosstrain.data._fields import at, spelt
+from crosstrain.findings.model import Note
 from crosstrain.hooks.operations import Failure
-from crosstrain.rules import _samples
-from crosstrain.rules._inspector import Fault, Inspector
+from crosstrain.rules import _datasets, _recent, _samples
+from crosstrain.rules._differences import differences
+from crosstrain.rules._inspector import Explanation, Fault, Inspector
+from crosstrain.rules._spoilt import name
 
 _HELP = {
     "none": "give the field a value in every sample, or leave such samples out of the data set",
@@ -21,6 +27,30 @@ _HELP = {
     "axes": 'give every sample the same layout; for pictures, use `.convert("RGB")`',
     "channels": 'convert every picture to the same channels, as with `.convert("RGB")`',
 }
+
+
+def explain_exit(error: Exception) -> Explanation | None:
+    """torch takes a batch's keys and types from its first sample, so an odd one there fails later, in the loop."""
+    recent = list(_recent.batches())
+    for (source, odd), (other, usual) in itertools.permutations(recent[:2]):
+        for difference in differences(odd.value, usual.value) if source is other else ():
+            traits = [difference.trait(odd.value), difference.trait(usual.value)]
+            is_lacking = difference.kind == "keys" and traits[0] == "is missing" and difference.explains(error, traits)
+            is_unlike = difference.kind == "type" and type(at(odd.value, difference.path)).__name__ in str(error).split(
+                "'"
+            )
+            if is_lacking or is_unlike:
+                subject = name(odd.indices[0]) if isinstance(odd.indices, (list, range)) else "a sample"
+                message = (
+                    f"{subject} begins a batch in which {spelt(difference.path)} {traits[0]}; in others it {traits[1]}"
+                )
+                function = _datasets.reader(source.dataset, 0)
+                notes = [
+                    Note("the sample is made here", _datasets.returned_at(function)),
+                    _datasets.loader_note(source),
+                ]
+                return Explanation(message, _HELP[difference.kind], [note for note in notes if note and note.location])
+    return None
 
 
 def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:

@@ -3,6 +3,9 @@
 "rnn: hx is not contiguous". cuDNN reads the state as one block of memory, which the result of `transpose`, `permute`,
 `expand` or a slice is not. The CPU takes any layout.
 
+Inside a replica this is a warning. By torch's source, `DataParallel` hands the first GPU a slice of a state that it
+splits along the second axis; that was not run on two real GPUs.
+
 Call `.contiguous()` on the state, as `run` does.
 """
 
@@ -11,7 +14,7 @@ from __future__ import annotations
 import re
 
 from crosstrain.hooks.operations import Failure
-from crosstrain.rules import _words
+from crosstrain.rules import _pinned, _words
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
 
 
@@ -30,4 +33,7 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
             [_words.origin(tensor, f"the {state}") for tensor in scattered[:1]],
         )
 
-    return Fault(explain, lambda: call.with_tensors(lambda tensor: tensor.contiguous()).run())
+    def remedy() -> object:
+        return call.with_tensors(lambda tensor: tensor.contiguous()).run()
+
+    return Fault(explain, remedy, severity="warning" if _pinned.replica_device(call) else "error")

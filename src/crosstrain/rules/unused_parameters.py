@@ -49,7 +49,11 @@ def watch(inspector: Inspector) -> None:
     def wrapped(event: ddp.Wrapped) -> None:
         wrapper = event.wrapper
         if hasattr(wrapper, "reducer") and not wrapper.find_unused_parameters:
-            reductions[wrapper] = _Reduction(wrapper._build_parameters_for_reducer()[0])
+            # The method's name differs between versions of torch.
+            build = (
+                getattr(type(wrapper), "_build_params_for_reducer", None) or type(wrapper)._build_parameters_for_reducer
+            )
+            reductions[wrapper] = _Reduction(build(wrapper)[0])
 
     def returned(event: ddp.Returned) -> None:
         if reduction := reductions.get(event.wrapper):

@@ -55,6 +55,7 @@ class Extremes:
             yield "longest", path, len(value)
             yield from (("added", (), 0) for token in self._added_tokens[:_MOST_ITEMS] if token in value)
         elif (parts := named_parts(value)) is not None:
+            yield "layout", (path, frozenset(parts)), 0
             for key, part in list(parts.items())[:_MOST_ITEMS]:
                 yield from self._scores(part, (*path, key))
         elif isinstance(value, (list, tuple)):

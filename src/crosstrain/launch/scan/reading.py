@@ -84,7 +84,9 @@ class Reading:
         if read == self._total or (batches.is_stream and batches.is_exhausted):
             return f"all {read:,} samples" if self._total else f"a whole stream of {batches.position:,} batches"
         part = f"{read:,} of {self._total:,} samples" if self._total else f"the first {read:,} samples of a stream"
-        return part + ("; `--scan-all` reads the rest" if self._is_out_of_time else ", which is what this pass reads")
+        if self._is_out_of_time:
+            return f"{part}; `--scan-all` reads the rest"
+        return f"{part}, up to an error" if batches.backlog and batches.backlog.error else f"{part}, as one pass does"
 
     def _tally(self, batch: Batch) -> None:
         indices = batch.indices if isinstance(batch.indices, (list, tuple)) else [batch.indices]
