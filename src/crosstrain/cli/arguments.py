@@ -11,7 +11,7 @@ from collections.abc import Callable
 from crosstrain import rules
 from crosstrain.cli import configuration, exit_codes, ranks
 from crosstrain.findings import notebooks
-from crosstrain.targets import MOST_DEVICES, TARGETS
+from crosstrain.targets import MOST_DEVICES, TARGETS, cards
 
 _FORMATS = ("text", "json", "sarif", "github")
 
@@ -44,6 +44,10 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     check.add_argument(
         "--scan-all", action="store_true", help="read every sample of every data set, however long it takes"
+    )
+    check.add_argument("--gpu", type=_parsed(cards.find), metavar="NAME", help="the card that it must fit, such as t4")
+    check.add_argument(
+        "--memory", type=_parsed(cards.parse_size), metavar="SIZE", help="the memory that it must fit, such as 16GiB"
     )
     check.add_argument("--format", choices=_FORMATS, default="text", help="the report's form (default: text)")
     check.add_argument("--output", metavar="FILE", help="write the report here, not to standard output")
@@ -114,6 +118,16 @@ def _python_command(options: argparse.Namespace) -> list[str]:
             raise UsageError(str(error)) from None
         return [sys.executable, "-m", "crosstrain.notebook", *words]
     return [sys.executable, *(["--"] if script.startswith("-") else []), *words]
+
+
+def _parsed(parse: Callable[[str], object]) -> Callable[[str], object]:
+    def with_own_message(text: str) -> object:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return with_own_message
 
 
 def _rule(name: str) -> str:

@@ -47,6 +47,10 @@ def main(options: argparse.Namespace) -> int:
 
 def settings_for(options: argparse.Namespace) -> Settings:
     where.validate(options)
+    if options.gpu and options.target != "cuda":
+        raise UsageError(f"--gpu names a CUDA card; for {options.target}, give the size with --memory")
+    if options.memory and options.target == "cpu":
+        raise UsageError("--memory is a device's; the CPU's memory is not counted")
     return Settings(
         rehearsal=True,
         target=options.target,
@@ -57,6 +61,8 @@ def settings_for(options: argparse.Namespace) -> Settings:
         scratch="",
         steps=options.steps,
         scan_all=options.scan_all,
+        gpu=options.gpu,
+        memory=options.memory,
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from crosstrain.findings.facts import plain
+from crosstrain.findings.memory import Peak
 from crosstrain.findings.model import Finding, Location, Note
 from crosstrain.findings.support import Use
 
@@ -53,6 +54,9 @@ class Journal:
     def support(self, use: Use) -> None:
         self._write("support", asdict(use))
 
+    def peak(self, peak: Peak) -> None:
+        self._write("peak", asdict(peak))
+
     def traceback(self, text: str) -> None:
         self._write("traceback", text)
 
@@ -60,7 +64,9 @@ class Journal:
         self._write("own_bug", traceback)
 
     def milestone(self, name: str) -> None:
-        """`started`, `torch` (imported), `device` (a tensor reached it) or `budget` (it ended the program)."""
+        """`started`, `torch` (imported), `device` (a tensor reached it), `budget` (it ended the program) or
+        `too big` (for real values).
+        """
         self._write("milestone", name)
 
     def steps(self, count: int) -> None:

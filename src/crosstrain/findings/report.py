@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from crosstrain.findings import notebooks
 from crosstrain.findings.ignores import is_ignored
+from crosstrain.findings.memory import Peak
 from crosstrain.findings.model import Finding, Note, merge
 from crosstrain.findings.support import Use
 
@@ -40,6 +41,7 @@ class Report:
     unreached: list[Note]
     not_simulated: list[Note]
     support: list[Use]
+    peak_memory: list[Peak]
     traceback: str | None
     own_bug: str | None
 
@@ -51,7 +53,7 @@ class Report:
                 named |= {"file": short_path(file), **({"cell": cell} if cell else {})}
             return named
 
-        fields = {"schema": SCHEMA, **asdict(self, dict_factory=shorten), "peak_memory": []}
+        fields = {"schema": SCHEMA, **asdict(self, dict_factory=shorten)}
         del fields["own_bug"]
         return json.dumps(fields, indent=2) + "\n"
 
@@ -95,9 +97,15 @@ def build(
         unreached=notes("unreached"),
         not_simulated=notes("not_simulated"),
         support=list(map(Use.parse, values("support"))),
+        peak_memory=_highest(map(Peak.parse, values("peak"))),
         traceback=own_bug or traceback or ending.stack,
         own_bug=own_bug,
     )
+
+
+def _highest(peaks: Iterable[Peak]) -> list[Peak]:
+    by_device = {(peak.rank, peak.device): peak for peak in sorted(peaks, key=lambda peak: peak.bytes)}
+    return [by_device[key] for key in sorted(by_device)]
 
 
 def _with_place(note: Note) -> str:

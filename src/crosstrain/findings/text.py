@@ -6,7 +6,7 @@ import linecache
 import re
 from collections import Counter
 
-from crosstrain.findings import support
+from crosstrain.findings import memory, support
 from crosstrain.findings.model import Finding, Location, Note, name_ranks
 from crosstrain.findings.report import Report, short_path
 
@@ -37,6 +37,7 @@ def closing_lines(report: Report) -> list[str]:
         "not simulated": report.not_simulated,
     }
     return [
+        *memory.lines(report.peak_memory, _place),
         *support.lines(report.support, _place),
         *(line for item in lists.items() for line in _listed(*item)),
         *_summary(report),

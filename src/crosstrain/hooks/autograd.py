@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,6 +20,14 @@ Adopt = Callable[[Any, Any], Any]
 @dataclass
 class Backward:
     """A backward pass has ended."""
+
+
+@dataclass
+class Differentiating:
+    """A backward pass is about to begin. A listener may add to the context in which it runs."""
+
+    roots: tuple[Any, ...]
+    context: contextlib.ExitStack
 
 
 @dataclass
@@ -61,7 +70,9 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
         def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
             if len(args) > 1:
                 args = (args[0], fit_all(tuple(args[1]), mark_all(args[0]), "invalid gradient"), *args[2:])
-            gradients = original(*args, **kwargs)
+            with contextlib.ExitStack() as context:
+                emit(Differentiating(tuple(args[0]) if args else (), context))
+                gradients = original(*args, **kwargs)
             emit(Backward())
             inputs = args[4] if len(args) > 4 else kwargs.get("inputs", ())
             return gradients and adopt_all(gradients, mark_all(inputs))

@@ -46,6 +46,8 @@ class Collective:
     tag: int
     wait: Callable[[], None] | None = None
     """Set by a listener, and called when the program starts to wait for the result."""
+    is_skipped: bool = False
+    """Set by a listener, on every rank alike, if the values are of no use."""
 
 
 def install(patches: Patches) -> None:
@@ -71,6 +73,8 @@ def _kernel(kind: str, operator: Any, keys: Any, *args: Any) -> Any:
         emit(event := _describe(kind, operator.__name__.partition(".")[0], group, args, named))
         if event.wait:
             exchanges.wait_when_asked(event.wait, at_once=group.is_stood_in and gloo.blocks(operator))
+        if event.is_skipped:
+            return gloo.skip(operator, args)
         return gloo.stand_in(operator, args, proceed) if group.is_stood_in else proceed(operator, *args)
 
 

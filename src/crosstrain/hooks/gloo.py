@@ -26,6 +26,13 @@ def stand_in(operator: Any, args: tuple[Any, ...], proceed: Proceed) -> Any:
     return (args[0], work) if len(operator._schema.returns) > 1 else work
 
 
+def skip(operator: Any, args: tuple[Any, ...]) -> Any:
+    done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    done.set_result(tensors_in(args[:1]))
+    work = torch._C._distributed_c10d._create_work_from_future(done).boxed()  # type: ignore[attr-defined]
+    return (args[0], work) if len(operator._schema.returns) > 1 else work
+
+
 def _finish(result: Any) -> Any:
     work = result[-1] if isinstance(result, tuple) else result
     torch.distributed.Work.unbox(work).wait()

@@ -7,13 +7,15 @@ import faulthandler
 import traceback
 from typing import TYPE_CHECKING
 
+from crosstrain import rules
 from crosstrain.findings import tracebacks
 from crosstrain.findings.journal import Journal
-from crosstrain.findings.model import own_rank
+from crosstrain.findings.model import Finding, own_rank
 from crosstrain.findings.sites import locate, user_site
 from crosstrain.hooks import events, processes
 from crosstrain.hooks.patching import Patches
 from crosstrain.launch import budget, overlay, ranks
+from crosstrain.launch.budget.cuts import depends_on_history
 from crosstrain.launch.settings import STACK_SIGNAL, Settings
 from crosstrain.rules import program_error
 
@@ -42,7 +44,7 @@ class Rehearsal:
         from crosstrain import lightning
         from crosstrain.devices import host
         from crosstrain.hooks import modules, samples, switches
-        from crosstrain.launch import scan, support
+        from crosstrain.launch import footprint, scan, support
         from crosstrain.rules._inspector import Inspector
         from crosstrain.virtual import machine, refusals, work
         from crosstrain.virtual.executor import DeviceReached
@@ -57,7 +59,8 @@ class Rehearsal:
         if self._settings.target == "cpu":
             host.install(self._patches, work.meter(self._spend_on_host))
         else:
-            meter, target = work.meter(self._budget.spend), self._settings.describe()
+            self._footprint = footprint.Footprint(self._patches, self._settings, journal)
+            meter, target = work.meter(self._spend_on_device), self._settings.describe()
             machine.install(self._patches, self._settings.devices or 1, meter, target=target)
         support.record(journal)
         events.listen(DeviceReached, self._note_device)
@@ -66,9 +69,17 @@ class Rehearsal:
         self._inspector = Inspector(
             rehearsal=True,
             may_repair=lambda rule, is_opt_in: True,
-            publish=lambda finding, repaired: journal.finding(finding),
+            publish=self._publish,
             own_bug=lambda: journal.own_bug(traceback.format_exc()),
         )
+
+    def _publish(self, finding: Finding, _repaired: bool) -> None:
+        if not (self._settings.hollow and finding.rule in rules.READ_VALUES):
+            self._journal.finding(finding)
+
+    def _spend_on_device(self, work: int) -> None:
+        self._budget.spend(work)
+        self._footprint.spend(work)
 
     def _spend_on_host(self, work: int) -> None:
         self._note_device()
@@ -109,5 +120,12 @@ class Rehearsal:
             overlay.blocked_write(error)
             or ranks.reason_to_doubt(error)
             or program_error.reason_to_doubt(error)
+            or (self._settings.hollow and _values_may_have_caused(error))
             or self._budget.may_have_caused(error)
         )
+
+
+def _values_may_have_caused(error: Exception) -> str | None:
+    if not depends_on_history(error):
+        return None
+    return f"the program failed with {type(error).__name__} while rehearsed with shapes alone, which may be the cause"

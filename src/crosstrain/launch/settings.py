@@ -30,6 +30,11 @@ class Settings:
     target_mode: str | None = None
     steps: int | None = None
     scan_all: bool = False
+    gpu: str | None = None
+    memory: int | None = None
+    hollow: bool = False
+    drafts: dict[str, str] = field(default_factory=dict)
+    """Under `fix`: where the edited text of each file is, by its real path."""
     repair: list[str] = field(default_factory=list)
     no_repair: list[str] = field(default_factory=list)
     command_pid: int = field(default_factory=os.getpid)

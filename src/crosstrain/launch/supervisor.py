@@ -8,6 +8,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -33,6 +34,19 @@ def rehearse(
     start: Callable[..., Any] = subprocess.Popen,
 ) -> tuple[list[tuple[str, Any]], Ending]:
     """Give the journal's entries, and how the program ended. `start` is called as `subprocess.Popen` is."""
+    entries, ending = _attempt(command, settings, timeout, keep_stdout_free, start)
+    if settings.hollow or ("milestone", "too big") not in entries:
+        return entries, ending
+    print(
+        "\ncrosstrain: real values would cost too much; starting again with shapes alone", file=sys.stderr, flush=True
+    )
+    later, ending = _attempt(command, dataclasses.replace(settings, hollow=True), timeout, keep_stdout_free, start)
+    return [*later, *(entry for entry in entries if entry[0] == "finding")], ending
+
+
+def _attempt(
+    command: list[str], settings: Settings, timeout: float, keep_stdout_free: bool, start: Callable[..., Any]
+) -> tuple[list[tuple[str, Any]], Ending]:
     with _noting_signals() as received, _scratch_folder() as scratch:
         settings = dataclasses.replace(settings, scratch=scratch)
         Path(settings.journal).touch()

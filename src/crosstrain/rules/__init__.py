@@ -10,6 +10,8 @@ from __future__ import annotations
 import ast
 from pathlib import Path
 
+READ_VALUES = ("half-overflow", "rank-drift", "replica-lost-update", "shared-samples")
+"""These are off in a rehearsal with shapes alone."""
 _FOLDER = Path(__file__).parent
 
 

@@ -23,7 +23,7 @@ StandIns = dict[str, dict[str, Any]]
 
 # Calls that only tune, flush or annotate the real device.
 _WITHOUT_EFFECT = """
-    _cuda_emptyCache _cuda_ipc_collect _cuda_setMemoryFraction _cuda_set_sync_debug_mode _cuda_sleep
+    _cuda_ipc_collect _cuda_set_sync_debug_mode _cuda_sleep
     _cuda_clearCublasWorkspaces _cuda_record_memory_history _cuda_record_memory_history_legacy _host_emptyCache
     _cuda_cudaCachingAllocator_set_allocator_settings
 """.split()
@@ -43,13 +43,14 @@ def _unavailable(what: str) -> Callable[..., NoReturn]:
 
 
 def _properties(index: int) -> Any:
-    major, minor = cuda.CAPABILITY
+    card = memory.card()
+    major, minor = card.capability
     return types.SimpleNamespace(
-        name=cuda.NAME,
-        gcnArchName=cuda.NAME,
+        name=card.name,
+        gcnArchName=card.name,
         major=major,
         minor=minor,
-        total_memory=cuda.MEMORY_BYTES,
+        total_memory=card.memory,
         multi_processor_count=cuda.MULTIPROCESSORS,
         L2_cache_size=cuda.L2_CACHE_BYTES,
         max_threads_per_multi_processor=2048,
@@ -94,7 +95,7 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
     get_device_properties.asks_absent_device = True  # type: ignore[attr-defined]
 
     def memory_info(device: Any = None) -> tuple[int, int]:
-        return cuda.MEMORY_BYTES - memory.allocated(index_of(device)), cuda.MEMORY_BYTES
+        return memory.free_and_total(index_of(device))
 
     shared = {
         "_lazy_init": _lazy_init,
@@ -116,6 +117,8 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
             "_cuda_setDevice": set_device,
             "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
             "_cuda_getAllocatorBackend": always("native"),
+            "_cuda_emptyCache": lambda: memory.empty_cache(),
+            "_cuda_setMemoryFraction": lambda fraction, index: memory.set_fraction(fraction, index),
             "_cuda_memoryStats": lambda index: memory.statistics(index),
             "_cuda_resetPeakMemoryStats": lambda index: memory.reset_peak(index),
             "_cuda_resetAccumulatedMemoryStats": lambda index: memory.reset_totals(index),

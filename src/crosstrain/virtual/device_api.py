@@ -19,7 +19,7 @@ from crosstrain.virtual.generators import RandomStreams
 
 def functions(driver: Driver, random: RandomStreams) -> dict[str, Any]:
     """What the device's module holds. Each device has its own choice of much the same names."""
-    total = driver.target.memory_bytes
+    total = memory.card().memory
     name = f"Virtual {driver.kind.upper()} device (crosstrain)"
 
     def index_of(device: Any = None) -> int:
@@ -111,7 +111,7 @@ def module(driver: Driver, random: RandomStreams) -> StandIns:
 def accelerator(driver: Driver) -> StandIns:
     if not driver.target.is_accelerator:
         return {"torch._C": {"_accelerator_getAccelerator": always(None)}}
-    total = driver.target.memory_bytes
+    total = memory.card().memory
     without_effect = ("emptyCache", "emptyHostCache", "setAllocatorSettings", "synchronizeDevice")
 
     @as_operation

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from crosstrain.virtual import aliases, attributes, kernels, moves
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.generators import RandomStreams, check_generator
 from crosstrain.virtual.labels import Label, attach, device_of, is_unknown, label_of, storage_of
+from crosstrain.virtual.memory import modelling
 from crosstrain.virtual.placement import Placement, place
 from crosstrain.virtual.refusals import AcceleratorError, refuse
 from crosstrain.virtual.work import Meter
@@ -50,7 +52,10 @@ class Executor:
         }
 
     def __call__(self, call: Call) -> Any:
-        return self._special.get(call.name, self._compute)(call)
+        if modelling.counter is None or not modelling.counter.sees_everything:
+            return self._special.get(call.name, self._compute)(call)
+        with modelling.uncounted():
+            return self._special.get(call.name, self._compute)(call)
 
     def _move(self, call: Call) -> Any:
         if call.name == "type" and call.argument(1, "dtype") is None:
@@ -94,7 +99,7 @@ class Executor:
             if pinned:
                 raise RuntimeError("Only dense CPU tensors can be pinned")
             self._note_reached(device)  # type: ignore[arg-type]
-            result = self._streams.draw(call, self._kernel)
+            result = self._streams.draw(call, functools.partial(modelling.on_device, device, self._kernel))  # type: ignore[arg-type]
         else:
             result = call.run()
         if call.name in _CONVERSIONS and not is_unknown(device):

@@ -35,10 +35,9 @@ def assume_unknown_is(kind: str) -> None:
 class Label:
     """Lives exactly as long as its storage."""
 
-    __slots__ = "alias blamed counted device dropped_move lineage moved pinned root serial site".split()
+    __slots__ = "alias blamed device dropped_move lineage moved pinned root serial site".split()
 
     def __init__(self, device: torch.device, site: Site | None, operation: str, moved: bool = False) -> None:
-        self.counted = 0
         self.device = device
         self.site = site
         self.moved = moved
@@ -59,10 +58,6 @@ class Label:
         self.root = parents[0].root
         self.dropped_move = parents[0].dropped_move
         self.blamed = any(parent.blamed for parent in parents)
-
-    def __del__(self, release: Any = memory.release) -> None:
-        if self.counted:
-            release(self.device, self.counted)
 
 
 def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
@@ -111,8 +106,10 @@ def attach(storage: Any, label: Label) -> Label | None:
     if storage is None or storage.device != HOST:
         return None
     storage._crosstrain = label
-    if label.device is not HOST:
-        label.counted = memory.claim(label.device, storage.nbytes())
+    if label.device is HOST:
+        memory.release(storage)
+    else:
+        memory.claim(storage, memory.ledger_of(label.device.index))
     return label
 
 

@@ -19,7 +19,7 @@ from crosstrain.hooks.marks import Marked
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST
 from crosstrain.targets import Target
-from crosstrain.virtual import absent, attributes, cuda_api, device_api, legacy, peers, storages
+from crosstrain.virtual import absent, attributes, cuda_api, device_api, legacy, memory, peers, storages
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams, generator_class, require_host_state
@@ -42,6 +42,7 @@ def install(
     driver = _driver = Driver(devices, target.kind)
     random = RandomStreams()
     patches.on_undo(_forget_driver)
+    patches.on_undo(memory.ledgers.clear)
 
     if target.kind == "cuda":
         stand_ins.provide(patches, cuda_api.device_calls(driver, random))

@@ -45,6 +45,16 @@ def replacements(driver: Driver, tag_devices: bool) -> dict[str, Replacer]:
 
         return cuda
 
+    def resize(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:
+        # This is how FSDP frees the weights that it has gathered.
+        def resize_(self: Any, size: int) -> Any:
+            result = original(self, size)
+            if label := label_of_storage(self):
+                attach(self, label)
+            return result
+
+        return resize_
+
     def reducers(original: dict[type, Callable[..., Any]]) -> dict[type, Callable[..., Any]]:
         def reduce_storage(storage: torch.UntypedStorage) -> Any:
             label = label_of_storage(storage)
@@ -57,6 +67,7 @@ def replacements(driver: Driver, tag_devices: bool) -> dict[str, Replacer]:
         "torch.serialization:default_restore_location": default_restore_location,
         "torch.serialization:_get_restore_location": restore_location,
         "torch.storage:_StorageBase.cuda": storage_cuda,
+        "torch:UntypedStorage.resize_": resize,
         "multiprocessing.reduction:ForkingPickler._extra_reducers": reducers,
     }
 

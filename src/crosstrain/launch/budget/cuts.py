@@ -33,7 +33,7 @@ class Cuts:
             self._journal.cut(message, location(line))
 
     def may_have_caused(self, error: BaseException) -> str | None:
-        if not self or not _depends_on_history(error):
+        if not self or not depends_on_history(error):
             return None
         return (
             f"the program failed with {type(error).__name__} after its loops were cut short, which may be the cause; "
@@ -50,7 +50,7 @@ def current_line() -> Line | None:
     return (site.code.co_filename, site.line) if site else None
 
 
-def _depends_on_history(error: BaseException) -> bool:
+def depends_on_history(error: BaseException) -> bool:
     if isinstance(error, _NEVER_CAUSED):
         return False
     if isinstance(error, AttributeError):

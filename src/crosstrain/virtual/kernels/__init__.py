@@ -21,16 +21,20 @@ from crosstrain.virtual.kernels import (
     saving,
     wide,
 )
+from crosstrain.virtual.memory import fused, modelling
 
 Kernel = Callable[[Call], Any]
 
 _KERNELS: dict[str, Kernel] = {
-    **dict.fromkeys(wide.SLOW_IN_HALF, wide.run_if_narrow),
+    **dict.fromkeys(
+        wide.SLOW_IN_HALF, lambda call: call.run() if modelling.is_counting() else wide.run_if_narrow(call)
+    ),
     **dict.fromkeys(fft.OPERATORS, fft.run),
     **dict.fromkeys(recurrent.OPERATORS, recurrent.run),
     **dict.fromkeys(overflow.FILLS, overflow.fill),
     **dict.fromkeys(mixtures.ONE_DTYPE, mixtures.require_one_dtype),
     "batch_norm": mixtures.batch_norm,
+    "rms_norm": lambda call: modelling.as_one_kernel(call, Call.run, fused.norm),
     "where": overflow.where,
     "scaled_dot_product_attention": attention.run,
 }

@@ -10,6 +10,7 @@ from torch.backends import cuda
 from crosstrain.hooks.calls import Call
 from crosstrain.virtual.kernels import wide
 from crosstrain.virtual.kernels.backward import differentiable_once
+from crosstrain.virtual.memory import fused, modelling
 from crosstrain.virtual.refusals import refuse
 
 _NO_SECOND_DERIVATIVE = "derivative for aten::_scaled_dot_product_efficient_attention_backward is not implemented"
@@ -21,7 +22,8 @@ def run(call: Call) -> Any:
     if call.argument(4, "dropout_p") and _is_surely_fused(call):
         call = differentiable_once(call, lambda: RuntimeError(_NO_SECOND_DERIVATIVE))
     if cuda.math_sdp_enabled():
-        return _compute(call)
+        is_fused = modelling.is_counting() and _is_surely_fused(call)
+        return modelling.as_one_kernel(call, _compute, fused.attention) if is_fused else _compute(call)
     if not _may_be_fused(call):
         refuse(RuntimeError("No available kernel. Aborting execution."))
     cuda.enable_math_sdp(True)
@@ -41,11 +43,13 @@ def _may_be_fused(call: Call) -> bool:
 def _is_surely_fused(call: Call) -> bool:
     """By what the memory-efficient backend takes on every card."""
     query, key, value, *mask = call.tensors()
+    # Only flash attention shares keys between heads.
+    heads = 1 if call.kwargs.get("enable_gqa") and query.dtype in wide.NARROW and not mask else 2
     return (
         cuda.mem_efficient_sdp_enabled()
         and query.dtype != torch.float64
         and all(not t.is_nested and t.dim() == 4 and t.numel() and t.stride(-1) == 1 for t in (query, key, value))
-        and all(t.shape[:2] == query.shape[:2] and t.size(-1) % _ALIGNMENT == 0 for t in (query, key, value))
+        and all(t.shape[:heads] == query.shape[:heads] and t.size(-1) % _ALIGNMENT == 0 for t in (query, key, value))
         and all(t.dim() in (2, 4) and t.stride(-1) == 1 for t in mask)
     )
 

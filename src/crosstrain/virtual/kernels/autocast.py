@@ -19,6 +19,7 @@ from crosstrain.hooks.requests import HOST
 from crosstrain.targets import tables
 from crosstrain.virtual.kernels import recurrent, wide
 from crosstrain.virtual.labels import device_of
+from crosstrain.virtual.memory import modelling
 from crosstrain.virtual.refusals import refuse
 
 _KEY = DispatchKey.AutocastIPU  # type: ignore[attr-defined]
@@ -106,4 +107,4 @@ def _is_eligible(tensor: Tensor) -> bool:
 
 
 def _cast(call: Call, dtype: torch.dtype) -> Call:
-    return call.with_tensors(lambda tensor: tensor.to(dtype) if _is_eligible(tensor) else tensor)
+    return call.with_tensors(lambda tensor: modelling.cast_once(tensor, dtype) if _is_eligible(tensor) else tensor)

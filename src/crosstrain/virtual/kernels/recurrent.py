@@ -9,6 +9,7 @@ import torch
 from crosstrain.hooks.calls import Call, tensors_in
 from crosstrain.virtual.kernels import wide
 from crosstrain.virtual.kernels.backward import differentiable_once, refuse_in_backward
+from crosstrain.virtual.memory import fused, modelling
 from crosstrain.virtual.refusals import refuse
 
 OPERATORS = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
@@ -32,7 +33,8 @@ def run(call: Call) -> Any:
     for name, state in zip(("hx", "cx"), tensors_in([call.argument(1 + is_packed, "hx")]), strict=False):
         if not state.is_contiguous():
             refuse(RuntimeError(f"rnn: {name} is not contiguous"))
-    result = _compute(differentiable_once(call, lambda: NotImplementedError(_NO_SECOND_DERIVATIVE)))
+    once = differentiable_once(call, lambda: NotImplementedError(_NO_SECOND_DERIVATIVE))
+    result = modelling.as_one_kernel(once, _compute, fused.recurrent) if len(call.args) > 3 else _compute(once)
     if not call.argument(6 + is_packed, "train"):
         refuse_in_backward(call, result, lambda: RuntimeError("cudnn RNN backward can only be called in training mode"))
     return result

@@ -1,0 +1,112 @@
+"""Reports each device's peak memory, and has the rehearsal started again, hollow, if real values would cost too much."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+from collections import Counter
+from typing import Any
+
+import psutil
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from crosstrain import rules
+from crosstrain.findings.journal import Journal
+from crosstrain.findings.memory import KINDS, Holder, Peak
+from crosstrain.findings.model import own_rank
+from crosstrain.findings.sites import locate
+from crosstrain.hooks import sparse_files
+from crosstrain.hooks.autograd import Backward
+from crosstrain.hooks.collectives import Collective
+from crosstrain.hooks.events import emit, listen
+from crosstrain.hooks.loaders import Fetched
+from crosstrain.hooks.optimizers import Stepped
+from crosstrain.hooks.patching import Patches
+from crosstrain.launch.budget.meter import SECOND
+from crosstrain.launch.ranks import outsiders
+from crosstrain.launch.settings import Settings
+from crosstrain.targets import cards
+from crosstrain.virtual import hollow, memory
+from crosstrain.virtual.memory import modelling
+from crosstrain.virtual.memory.ledger import Ledger, Tallied
+
+_MOST_WEIGHTS = 250_000_000
+_MOST_BYTES = 4 * cards.GIB
+_MOST_WORK_FOR_A_BATCH = 8 * SECOND
+_MOST_LINES = 5
+
+
+class Footprint:
+    def __init__(self, patches: Patches, settings: Settings, journal: Journal) -> None:
+        self._settings = settings
+        self._journal = journal
+        self._work = 0
+        self._weights: Any = WeakIdKeyDictionary()
+        self._reported: dict[Ledger, int] = {}
+        self._most_bytes = min(_MOST_BYTES, psutil.virtual_memory().total // 3 // (settings.devices or 1))
+        memory.chosen_card = cards.choose(settings.gpu, settings.memory)
+        modelling.install(patches, hollow.run if settings.hollow else None)
+        for kind in (Backward, Fetched, Stepped):
+            listen(kind, self._begin_batch)
+        listen(Stepped, lambda _: self.report())
+        # Unlike `atexit`, this also runs in the children of multiprocessing.
+        multiprocessing.util.Finalize(None, self.report, exitpriority=200)
+        if settings.hollow:
+            journal.not_simulated(
+                f"values, as the model is large; so these rules are off: {', '.join(rules.READ_VALUES)}"
+            )
+            sparse_files.install(patches, hollow.LARGE)
+            listen(Collective, _skip_if_large)
+        else:
+            torch.nn.modules.module.register_module_parameter_registration_hook(self._weigh)
+
+    def spend(self, work: int) -> None:
+        self._work += work
+        is_full = any(ledger.bytes.current > self._most_bytes for ledger in memory.ledgers.values())
+        if (is_full or self._work > _MOST_WORK_FOR_A_BATCH) and not self._settings.hollow:
+            self._start_again()
+
+    def report(self) -> None:
+        for ledger in list(memory.ledgers.values()):
+            # The first step is also the first to show what each block is for.
+            if self._reported.get(ledger) != ledger.peak:
+                self._reported[ledger] = ledger.peak
+                self._journal.peak(self._peak(ledger))
+                emit(Tallied(ledger))
+
+    def _begin_batch(self, _event: object) -> None:
+        self._work = 0
+
+    def _weigh(self, _module: Any, _name: str, weight: Any) -> None:
+        with torch._C.DisableTorchFunction():
+            count = 0 if weight is None or hasattr(weight, "materialize") else weight.numel()
+        if count > hollow.LARGE:
+            self._weights[weight] = count
+            if sum(self._weights.values()) > _MOST_WEIGHTS:
+                self._start_again()
+
+    def _start_again(self) -> None:
+        self._journal.milestone("too big")
+        outsiders.stop(self._settings, lambda: (1, None))
+
+    def _peak(self, ledger: Ledger) -> Peak:
+        parts, lines = dict.fromkeys(KINDS, 0), Counter[Any]()
+        for block in ledger.blocks_at_peak():
+            parts[block.kind] += block.size
+            lines[block.kind, block.site] += block.size
+        return Peak(
+            rank=next(iter(own_rank), 0),
+            device=str(ledger.device),
+            bytes=ledger.peak,
+            method="shapes" if self._settings.hollow else "values",
+            reserved_bytes=ledger.most_reserved,
+            parts=parts,
+            location=locate(next(iter(ledger.peak_sites), None)),
+            lines=tuple(Holder(size, kind, locate(site)) for (kind, site), size in lines.most_common(_MOST_LINES)),
+        )
+
+
+def _skip_if_large(event: Collective) -> None:
+    # These have one size on every rank, so all decide alike.
+    is_even = event.kind in ("all_reduce", "broadcast", "all_gather", "reduce_scatter") and len(set(event.expects)) == 1
+    event.is_skipped = is_even and event.dtype.startswith(("float", "bfloat")) and max(event.gives) > hollow.LARGE
