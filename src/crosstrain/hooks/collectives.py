@@ -72,7 +72,7 @@ def _kernel(kind: str, operator: Any, keys: Any, *args: Any) -> Any:
             return proceed(operator, *args)
         emit(event := _describe(kind, operator.__name__.partition(".")[0], group, args, named))
         if event.wait:
-            exchanges.wait_when_asked(event.wait, at_once=group.is_stood_in and gloo.blocks(operator))
+            exchanges.wait_when_asked(event.wait, at_once=group.is_stood_in and gloo.blocks(operator, args))
         if event.is_skipped:
             return gloo.skip(operator, args)
         return gloo.stand_in(operator, args, proceed) if group.is_stood_in else proceed(operator, *args)

@@ -14,13 +14,24 @@ Proceed = Callable[..., Any]
 """Given a c10d operator and its arguments, hands them to gloo."""
 
 
-def blocks(operator: Any) -> bool:
+def blocks(operator: Any, args: tuple[Any, ...]) -> bool:
     """Whether `stand_in` waits for the result, even if the program would do that later."""
-    return operator.__name__.partition(".")[0] in _WAYS
+    return _way(operator, args) is not None
+
+
+def _way(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
+    name = operator.__name__.partition(".")[0]
+    if (
+        name == "allreduce_"
+        and not args[0][0].is_floating_point()
+        and args[2].op() == int(torch.distributed.ReduceOp.AVG)
+    ):
+        return _average_integers
+    return _WAYS.get(name)
 
 
 def stand_in(operator: Any, args: tuple[Any, ...], proceed: Proceed) -> Any:
-    way = _WAYS.get(operator.__name__.partition(".")[0])
+    way = _way(operator, args)
     if way is None or (work := way(proceed, *args)) is None:
         return proceed(operator, *args)
     return (args[0], work) if len(operator._schema.returns) > 1 else work
@@ -57,6 +68,15 @@ def _exchange(proceed: Proceed, outputs: list[Tensor], inputs: list[Tensor], gro
 
 def _size(group: Any) -> int:
     return int(torch.distributed.ProcessGroup.unbox(group).size())
+
+
+def _average_integers(proceed: Proceed, tensors: list[Tensor], group: Any, *rest: Any) -> Any:
+    means = [tensor.double() for tensor in tensors]
+    work = _finish(proceed(torch.ops.c10d.allreduce_.default, means, group, *rest))
+    for tensor, mean in zip(tensors, means, strict=True):
+        # NCCL divides the sum as an integer.
+        tensor.copy_((mean * _size(group)).round().div(_size(group), rounding_mode="trunc"))
+    return work
 
 
 def _all_gather(proceed: Proceed, outputs: Any, inputs: list[Tensor], group: Any, *_: Any) -> Any:

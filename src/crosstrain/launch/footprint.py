@@ -1,4 +1,4 @@
-"""Reports each device's peak memory, and has the rehearsal started again, hollow, if real values would cost too much."""
+"""Reports each device's peak memory, and has the rehearsal started again, hollow, if values would cost too much."""
 
 from __future__ import annotations
 
@@ -32,7 +32,8 @@ from crosstrain.virtual.memory.ledger import Ledger, Tallied
 
 _MOST_WEIGHTS = 250_000_000
 _MOST_BYTES = 4 * cards.GIB
-_MOST_WORK_FOR_A_BATCH = 8 * SECOND
+_MOST_WORK_FOR_A_BATCH = 4 * SECOND
+_MOST_WORK_FOR_A_CALL = SECOND // 2
 _MOST_LINES = 5
 
 
@@ -63,7 +64,8 @@ class Footprint:
     def spend(self, work: int) -> None:
         self._work += work
         is_full = any(ledger.bytes.current > self._most_bytes for ledger in memory.ledgers.values())
-        if (is_full or self._work > _MOST_WORK_FOR_A_BATCH) and not self._settings.hollow:
+        is_slow = self._work > _MOST_WORK_FOR_A_BATCH or work > _MOST_WORK_FOR_A_CALL
+        if (is_full or is_slow) and not self._settings.hollow:
             self._start_again()
 
     def report(self) -> None:

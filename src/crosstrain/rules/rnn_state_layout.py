@@ -14,8 +14,9 @@ from __future__ import annotations
 import re
 
 from crosstrain.hooks.operations import Failure
-from crosstrain.rules import _pinned, _words
+from crosstrain.rules import _words
 from crosstrain.rules._inspector import Explanation, Fault, Inspector
+from crosstrain.rules._owners import running_modules
 
 
 def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
@@ -36,4 +37,5 @@ def diagnose(failure: Failure, inspector: Inspector) -> Fault | None:
     def remedy() -> object:
         return call.with_tensors(lambda tensor: tensor.contiguous()).run()
 
-    return Fault(explain, remedy, severity="warning" if _pinned.replica_device(call) else "error")
+    is_in_replica = any("_is_replica" in vars(module) for module in running_modules())
+    return Fault(explain, remedy, severity="warning" if is_in_replica else "error")

@@ -143,6 +143,7 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
             "set_stream": streams.set_stream,
         },
         "torch.cuda.memory": {**shared, "mem_get_info": memory_info},
+        "torch.cuda.nccl": {"version": always(cuda.NCCL_VERSION)},
         "torch.cuda.random": seeding,
         "torch.cuda.nvtx": {"_nvtx": nvtx},
         "torch.cuda.profiler": {"start": always(None), "stop": always(None), "profile": contextlib.nullcontext},
