@@ -28,9 +28,44 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    check = _program_command(
-        commands.add_parser, "check", "rehearse a program on virtual devices and report its faults"
+    summary = "rehearse a program on virtual devices and report its faults"
+    _add_rehearsal_flags(_program_command(commands.add_parser, "check", summary))
+
+    run = _program_command(commands.add_parser, "run", "run a program on the real device, with its faults repaired")
+    run.epilog = "Exits as the program does."
+    run.add_argument("--target", choices=TARGETS, help="the device to run on (default: the best one present)")
+    run.add_argument("--devices", type=_devices, metavar="N", help="how many devices the program sees (default: all)")
+    run.add_argument(
+        "--virtual", action="store_true", help="use virtual devices; nothing is cut, and files are written"
     )
+    for flag, verb in (("--repair", "apply"), ("--no-repair", "withhold")):
+        run.add_argument(
+            flag, type=_rule_or_all, action="append", default=[], metavar="RULE|all", help=f"{verb} a rule's repair"
+        )
+
+    fix = _program_command(commands.add_parser, "fix", "edit a program's source until it rehearses clean")
+    _add_rehearsal_flags(fix)
+    fix.add_argument("--diff", action="store_true", help="print the edits as a patch, and change nothing")
+    fix.add_argument("--unsafe", action="store_true", help="also make the edits that change what is learned")
+
+    summary = "list this machine's devices, drivers and libraries, and those that do not go together"
+    commands.add_parser("env", help=summary, description=summary).add_argument(
+        "--format", choices=("text", "json"), default="text", help="the report's form (default: text)"
+    )
+
+    summary = "describe a rule, or list them all"
+    commands.add_parser("explain", help=summary, description=summary).add_argument(
+        "rule", nargs="?", type=_rule, metavar="RULE"
+    )
+    if arguments[:1] in (["check"], ["fix"], ["run"]):
+        try:
+            configuration.apply(commands.choices, arguments[0])
+        except configuration.BadSettings as error:
+            parser.exit(exit_codes.USAGE, f"crosstrain {arguments[0]}: error: {error}\n")
+    return parser.parse_args(arguments)
+
+
+def _add_rehearsal_flags(check: argparse.ArgumentParser) -> None:
     check.epilog = "Exits 0 (pass), 1 (fail), 2 (bad usage), 3 (inconclusive) or 70 (a bug in crosstrain)."
     check.add_argument("--target", choices=TARGETS, default="cuda", help="the device to rehearse for (default: cuda)")
     check.add_argument("--devices", type=_devices, metavar="N", help="how many devices the machine shows (default: 1)")
@@ -51,34 +86,6 @@ def parse(arguments: list[str]) -> argparse.Namespace:
     )
     check.add_argument("--format", choices=_FORMATS, default="text", help="the report's form (default: text)")
     check.add_argument("--output", metavar="FILE", help="write the report here, not to standard output")
-
-    run = _program_command(commands.add_parser, "run", "run a program on the real device, with its faults repaired")
-    run.epilog = "Exits as the program does."
-    run.add_argument("--target", choices=TARGETS, help="the device to run on (default: the best one present)")
-    run.add_argument("--devices", type=_devices, metavar="N", help="how many devices the program sees (default: all)")
-    run.add_argument(
-        "--virtual", action="store_true", help="use virtual devices; nothing is cut, and files are written"
-    )
-    for flag, verb in (("--repair", "apply"), ("--no-repair", "withhold")):
-        run.add_argument(
-            flag, type=_rule_or_all, action="append", default=[], metavar="RULE|all", help=f"{verb} a rule's repair"
-        )
-
-    summary = "list this machine's devices, drivers and libraries, and those that do not go together"
-    commands.add_parser("env", help=summary, description=summary).add_argument(
-        "--format", choices=("text", "json"), default="text", help="the report's form (default: text)"
-    )
-
-    summary = "describe a rule, or list them all"
-    commands.add_parser("explain", help=summary, description=summary).add_argument(
-        "rule", nargs="?", type=_rule, metavar="RULE"
-    )
-    if arguments[:1] in (["check"], ["fix"], ["run"]):
-        try:
-            configuration.apply(commands.choices, arguments[0])
-        except configuration.BadSettings as error:
-            parser.exit(exit_codes.USAGE, f"crosstrain {arguments[0]}: error: {error}\n")
-    return parser.parse_args(arguments)
 
 
 def _program_command(

@@ -27,11 +27,22 @@ _RENDERERS: dict[str, Callable[[reports.Report], str]] = {
 
 def main(options: argparse.Namespace) -> int:
     command = program_command(options)
-    if options.output:
-        _require_writable(options.output, command)
+    require_writable(options.output, command)
     keep_stdout_free = options.format != "text" and not options.output
     entries, ending = rehearse(command, settings_for(options), options.timeout, keep_stdout_free)
-    report = report_for(options, entries, ending)
+    return deliver(_with_edits(report_for(options, entries, ending), command), options)
+
+
+def _with_edits(report: reports.Report, command: list[str]) -> reports.Report:
+    if all(finding.severity == "info" for finding in report.findings):
+        return report
+    # libcst is slow to import, and a correct program has no use for it.
+    from crosstrain.edits import files, ownership, planning
+
+    return planning.with_edits(report, planning.plan(report, files.Files(ownership.project_folders(command))))
+
+
+def deliver(report: reports.Report, options: argparse.Namespace) -> int:
 
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if options.output:
@@ -70,8 +81,10 @@ def report_for(options: argparse.Namespace, entries: list[tuple[str, Any]], endi
     return reports.build(entries, ending, options.target, options.ignore, options.strict)
 
 
-def _require_writable(path: str, command: list[str]) -> None:
+def require_writable(path: str | None, command: list[str]) -> None:
     """Before the rehearsal, so that its result is not lost."""
+    if not path:
+        return
     exists = os.path.exists(path)
     if os.path.isdir(path):
         raise UsageError(f"--output {path!r} is a folder")

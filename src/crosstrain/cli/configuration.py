@@ -18,7 +18,7 @@ class BadSettings(ValueError):
 def apply(parsers: Mapping[str, argparse.ArgumentParser], command: str) -> None:
     """Make the project's settings the defaults of this command's flags."""
     file, table = _nearest_table()
-    checking, running = _flags(parsers["check"]), _flags(parsers["run"])
+    checking, running = _flags(parsers["fix"]), _flags(parsers["run"])
     # A project checks for hardware that it does not have, so `run` takes only its repairs from here.
     repairing = {key: running[key] for key in ("repair", "no-repair")}
     known = {**checking, **repairing}

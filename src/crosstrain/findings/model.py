@@ -39,6 +39,17 @@ class Note:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """A change to the source that `fix` can make."""
+
+    rule: str
+    summary: str
+    unsafe: bool
+    """Whether it changes what is learned, or rests on a guess at what was meant."""
+    diff: str
+
+
+@dataclass(frozen=True)
 class Finding:
     rule: str
     severity: Severity
@@ -49,6 +60,7 @@ class Finding:
     """What a source edit needs to know; see facts.py."""
     subject: str = field(default="", kw_only=True)
     """Tells apart the findings of one rule on one line, such as two removed arguments."""
+    edit: Edit | None = field(default=None, kw_only=True)
     notes: tuple[Note, ...] = ()
     repair: Repair = "none"
     rank: int = field(default_factory=lambda: next(iter(own_rank), 0))

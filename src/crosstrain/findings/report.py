@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Collection, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from crosstrain.findings import notebooks
 from crosstrain.findings.ignores import is_ignored
 from crosstrain.findings.memory import Peak
-from crosstrain.findings.model import Finding, Note, merge
+from crosstrain.findings.model import Edit, Finding, Note, merge
 from crosstrain.findings.support import Use
 
 SCHEMA = 1
@@ -27,6 +27,10 @@ class Ending:
     disturbance: str | None = None
     """What stopped it, if it did not end by itself."""
     stack: str | None = None
+
+    @property
+    def is_interrupted(self) -> bool:
+        return "interrupted by" in (self.disturbance or "")
 
 
 @dataclass
@@ -44,6 +48,10 @@ class Report:
     peak_memory: list[Peak]
     traceback: str | None
     own_bug: str | None
+    edits: list[Edit] = field(default_factory=list)
+    """Under `fix`, those that it made."""
+    taken_back: list[Edit] = field(default_factory=list)
+    written: bool = False
 
     def to_json(self) -> str:
         def shorten(fields: list[tuple[str, Any]]) -> dict[str, Any]:

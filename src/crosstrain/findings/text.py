@@ -7,7 +7,7 @@ import re
 from collections import Counter
 
 from crosstrain.findings import memory, support
-from crosstrain.findings.model import Finding, Location, Note, name_ranks
+from crosstrain.findings.model import Edit, Finding, Location, Note, name_ranks
 from crosstrain.findings.report import Report, short_path
 
 _STYLES = {"error": "1;31", "fail": "1;31", "warning": "1;33", "inconclusive": "1;33", "pass": "1;32", "info": "1;36"}
@@ -20,7 +20,7 @@ def render(report: Report, colour: bool = False) -> str:
     if report.traceback:
         blocks.append(report.traceback.rstrip())
     blocks.append("\n".join(closing_lines(report)))
-    text = _plain("\n\n".join(blocks)) + "\n"
+    text = plain("\n\n".join(blocks)) + "\n"
     if colour:
         text = re.sub(
             rf"(?m)^({'|'.join(_STYLES)})(\[[\w-]+\])?(?=:)", lambda m: f"\x1b[{_STYLES[m[1]]}m{m[0]}\x1b[0m", text
@@ -40,6 +40,8 @@ def closing_lines(report: Report) -> list[str]:
         *memory.lines(report.peak_memory, _place),
         *support.lines(report.support, _place),
         *(line for item in lists.items() for line in _listed(*item)),
+        *(f"{'edited' if report.written else 'would edit'}[{edit.rule}]: {edit.summary}" for edit in report.edits),
+        *(f"taken back[{edit.rule}]: {edit.summary}, as it did not help" for edit in report.taken_back),
         *_summary(report),
     ]
 
@@ -49,10 +51,10 @@ def announcement(finding: Finding, repaired: bool) -> str:
     lines = _finding(finding, "repaired" if repaired else finding.severity)
     if not repaired and finding.repair != "none":
         lines.append(f"help: `--repair {finding.rule}` gets past it")
-    return _plain("crosstrain: " + "\n".join(lines))
+    return plain("crosstrain: " + "\n".join(lines))
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     # The user's source and messages must not drive the terminal.
     return _CONTROL_CHARACTERS.sub("?", text)
 
@@ -63,7 +65,15 @@ def _finding(finding: Finding, heading: str) -> list[str]:
         lines[bool(finding.location)] += f" ({name_ranks(finding.ranks)})"
     for note in finding.notes:
         lines += [f"note: {note.message}", *_excerpt(note.location, underline=False)]
-    return [*lines, f"help: {finding.help}"]
+    lines.append(f"help: {finding.help}")
+    if edit := finding.edit:
+        lines += [f"edit: `crosstrain fix{' --unsafe' * edit.unsafe}` would {edit.summary}", *_changed_lines(edit)]
+    return lines
+
+
+def _changed_lines(edit: Edit) -> list[str]:
+    lines = [line for line in edit.diff.splitlines() if line[:1] in "+-" and not line.startswith(("+++ ", "--- "))]
+    return [f"  {line[0]} | {line[1:]}".rstrip() for line in lines]
 
 
 def _excerpt(location: Location | None, underline: bool) -> list[str]:
@@ -104,4 +114,6 @@ def _summary(report: Report) -> list[str]:
         return [f"inconclusive: {report.reason}"]
     if repairable := sum(finding.repair == "default" and finding.severity == "error" for finding in report.findings):
         tally += f"; `crosstrain run` repairs {repairable}"
+    if edits := [finding.edit for finding in report.findings if finding.edit]:
+        tally += f"; `crosstrain fix{' --unsafe' * any(edit.unsafe for edit in edits)}` edits {len(edits)}"
     return [*([f"incomplete: {report.reason}"] if report.reason else []), f"{report.verdict}: {tally}"]

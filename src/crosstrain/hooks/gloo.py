@@ -24,7 +24,7 @@ def _way(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
     if (
         name == "allreduce_"
         and not args[0][0].is_floating_point()
-        and args[2].op() == int(torch.distributed.ReduceOp.AVG)
+        and args[2].op() == int(torch.distributed.ReduceOp.AVG)  # type: ignore[call-overload]
     ):
         return _average_integers
     return _WAYS.get(name)

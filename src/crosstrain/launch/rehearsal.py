@@ -12,7 +12,7 @@ from crosstrain.findings import tracebacks
 from crosstrain.findings.journal import Journal
 from crosstrain.findings.model import Finding, own_rank
 from crosstrain.findings.sites import locate, user_site
-from crosstrain.hooks import events, processes
+from crosstrain.hooks import drafts, events, processes
 from crosstrain.hooks.patching import Patches
 from crosstrain.launch import budget, overlay, ranks
 from crosstrain.launch.budget.cuts import depends_on_history
@@ -35,6 +35,8 @@ class Rehearsal:
             faulthandler.enable(self._stack_file, all_threads=False)
             faulthandler.register(STACK_SIGNAL, self._stack_file, all_threads=False)
         overlay.install(patches, settings, self._journal)
+        if settings.drafts:
+            drafts.install(patches, settings.drafts)
         self._budget = budget.install(patches, settings, self._journal)
         events.listen(processes.Uncaught, self._judge_exception)
         atexit.register(self._finish)

@@ -30,7 +30,12 @@ def describe(facts: Mapping[str, Any], call: Call | None) -> dict[str, Any]:
     """A rule's own facts, with the user's `stack`, innermost first, and the `operation` that failed."""
     scene = _frames([(frame, frame.f_lasti) for frame in stack()])
     if call:
-        scene |= {"operation": call.name, "operands": call.tensors()[:_MOST_PARTS], "direct": bool(direct_user_site())}
+        scene |= {
+            "operation": call.name,
+            "operands": call.tensors()[:_MOST_PARTS],
+            "written": call.written()[:_MOST_PARTS],
+        }
+        scene["direct"] = bool(direct_user_site())
     return plain({**scene, **facts}, _value)  # type: ignore[no-any-return]
 
 
@@ -107,6 +112,8 @@ def _value(value: Any) -> dict[str, Any] | None:
             found |= _tensor(value)
         elif _is(value, nn.Module):
             found |= _module(value)
+        elif type(value) in (list, tuple, dict):
+            found["length"] = len(value)
     return found
 
 
@@ -122,6 +129,8 @@ def _tensor(tensor: Tensor) -> dict[str, Any]:
 def _module(module: nn.Module) -> dict[str, Any]:
     site = built_at(module)
     found: dict[str, Any] = {"is": "module", "built": site and place(site), "training": module.training}
+    members = ((item for item in vars(base).values() if _is_users(item)) for base in type(module).__mro__)
+    found["classes"] = [plain(method) for methods in members for method in itertools.islice(methods, 1)]
     if (tensor := next(movable_tensors(module), None)) is not None:
         # In the order of `nn.Module.parameters`, which a replica lacks.
         names = (
@@ -132,6 +141,10 @@ def _module(module: nn.Module) -> dict[str, Any]:
         )
         found |= {**_placement(tensor), "weight": next(names, None)}
     return found
+
+
+def _is_users(member: Any) -> bool:
+    return _is(member, FunctionType) and is_user_file(member.__code__.co_filename)
 
 
 def _placement(tensor: Tensor) -> dict[str, Any]:

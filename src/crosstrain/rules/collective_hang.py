@@ -68,7 +68,9 @@ def _explain(event: Hung) -> Explanation:
         entry = stray
     kind = "message" if entry.kind == "send" and others else entry.within
     ranks = sorted({*_ranks(event.waiting), *event.gone})
-    return Explanation(message, _HELP[kind], [*notes[:2], *callers(entry)], location=first[0].location, ranks=ranks)
+    facts = {"kind": "lone-collective", "within": entry.within, "sites": entry.sites, "grad": entry.grad}
+    notes = [*notes[:2], *callers(entry)]
+    return Explanation(message, _HELP[kind], notes, location=first[0].location, ranks=ranks, facts=facts)
 
 
 def _ranks(entries: list[Entry]) -> list[int]:

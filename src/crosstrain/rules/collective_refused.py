@@ -86,8 +86,12 @@ def _explain(found: Objection) -> Explanation:
         "call": (f"{backend} does not support this form of {name}", 'name the source, or use a "gloo" group for it'),
     }[found.kind]
     notes = [_words.origin(tensor, "the tensor") for tensor in found.tensors[:1]]
-    facts = {"kind": f"collective-{found.kind}", "refused": found.tensors, "device": found.backend.device}
+    facts = {"kind": "loose", "stray": found.tensors[0], "device": _own_device(found)} if found.kind == "device" else {}
     return Explanation(message, help, notes, facts=facts)
+
+
+def _own_device(found: Objection) -> str:
+    return str(torch.empty(0, device=found.backend.device).device)
 
 
 def _collective() -> str:

@@ -200,7 +200,7 @@ def _judge(fields: list[Any], is_live: bool) -> tuple[Fault, list[int]] | None:
         for location in filter(None, map(Location.parse, found)):
             notes.setdefault((location.file, location.line), Note(words, location))
     head, *rest = list(notes.values()) or [Note("")]
-    facts = {"kind": f"drift-{cause}", "wrapped": weight.wrapped}
+    facts = {"kind": f"drift-{cause}", "wrapper": weight.wrapped}
     explanation = Explanation(message, help, rest, location=head.location, ranks=ranks, facts=facts)
     remedy = (lambda: None) if len(ranks) == len(histories) else None
     severity: Any = "error" if is_certain else "warning"

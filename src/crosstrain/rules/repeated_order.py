@@ -13,7 +13,6 @@ from typing import Any
 
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from crosstrain.hooks import shards
 from crosstrain.hooks.shards import Reading
 from crosstrain.remedies.sharding import is_plainly_distributed, sampler_of
 from crosstrain.rules import _readings
@@ -69,12 +68,7 @@ def _explain(reading: Reading) -> Explanation:
     if hasattr(sampler, "set_epoch"):
         help = "call `sampler.set_epoch(epoch)` before each epoch"
     notes = _readings.sources(reading)
-    facts = {
-        "kind": "set-epoch",
-        "loop": reading.sites[:1],
-        "sampler": shards.made_at(sampler)[:1],
-        "loader": reading.loader,
-    }
+    facts = {"kind": "set-epoch", "iterated": reading.sites[:2]}
     location = reading.sites[0].location if reading.sites else None
     message = "this loader shuffles, but gives the same order in every epoch"
     return Explanation(message, help, notes, _readings.name_of(reading), location, facts=facts)

@@ -49,7 +49,7 @@ def watch(inspector: Inspector) -> None:
             help = "start one rank for each GPU; if the real machine has more GPUs, pass `--devices`"
         message = f"several ranks use {device_of(tensor)} in one group, and NCCL needs a GPU for each"
         notes = [_words.origin(tensor, "the tensor"), Note("the ranks join here", locate(joined[0]))]
-        facts = {"kind": _RULE, "joined": joined[0]}
+        facts = {"kind": _RULE, "joined": joined[0], "has_local_rank": "LOCAL_RANK" in os.environ}
         return Fault(lambda: Explanation(message, help, notes, _RULE, ranks=ranks, facts=facts))
 
     def sharers(group: Group, device: torch.device) -> list[int]:

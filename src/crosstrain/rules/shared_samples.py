@@ -195,7 +195,11 @@ def _judge(name: str, summaries: list[Any]) -> Fault | None:
     own = shares[0]
     head, *notes = [*map(Note.parse, own.notes)] or [Note("")]
     location = head.location
-    facts = {"kind": "stream" if own.is_stream else "whole" if own.is_whole else "overlap", "made": location}
+    facts = {
+        "kind": "stream" if own.is_stream else "whole" if own.is_whole else "overlap",
+        "made": location,
+        "seed": own.seed,
+    }
     explanation = Explanation(*words, notes, name, location, ranks=ranks, facts=facts)
     is_repairable = len(ranks) == len(summaries) and (
         all(other.rows == own.rows for other in shares)

@@ -117,7 +117,7 @@ def _report(inspector: Inspector, wrapper: Any, unused: list[Tensor], is_late: b
         if not unused[0].requires_grad:
             help = f"freeze parameters before wrapping, not after; or pass `{option}`"
         message = f"`DistributedDataParallel` waits for gradients that never come: {listed}"
-        facts = {"kind": _RULE, "wrapped": ddp.made.get(wrapper), "is_lightning": is_lightning}
+        facts = {"kind": _RULE, "wrapper": ddp.made.get(wrapper), "is_lightning": is_lightning}
         return Explanation(message, help, notes, id(wrapper), facts=facts)
 
     def finish() -> None:

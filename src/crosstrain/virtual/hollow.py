@@ -41,7 +41,7 @@ def run(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return run_kernel(func, args, kwargs)
     made = [leaf for leaf in tree_leaves(layout) if isinstance(leaf, _Result)]
     sizes = [result.shape.numel() for result in made]
-    is_whole = not any(part.dtype.is_floating_point or part.dtype.is_complex for part in (*operands, *made))
+    is_whole = not any(part.dtype.is_floating_point or part.dtype.is_complex for part in (*operands, *made))  # type: ignore[attr-defined]
     if max([largest, *sizes]) <= LARGE or (is_whole and max(sizes, default=0) <= _LARGE_FOR_INTEGERS):
         return run_kernel(func, args, kwargs)
     return tree_map(lambda leaf: leaf.make(func, operands) if isinstance(leaf, _Result) else leaf, layout)[0]

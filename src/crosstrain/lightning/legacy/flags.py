@@ -68,8 +68,8 @@ def _facts(kind: type, function: str, given: Any) -> dict[str, Any]:
     elif function == "from_argparse_args" and hasattr(given, "__dict__"):
         taken = _trainer_defaults(kind) if _is_trainer(kind) else _parameters(kind)
         values = {name: value for name, value in vars(given).items() if name in taken}
-        plain = {name: value for name, value in values.items() if isinstance(value, (int, float, str, type(None)))}
-        facts.update(names=list(values), values=plain)
+        changed = [name for name, value in values.items() if repr(value) != repr(taken[name])]
+        facts.update(names=list(values), types={name: type(values[name]).__name__ for name in changed})
     return facts
 
 

@@ -194,5 +194,5 @@ class Ledger:
     def _error(self, request: int) -> Exception:
         return torch.OutOfMemoryError(
             f"{self.device.type.upper()} out of memory. Tried to allocate {size(request)}. GPU {self.device.index} has "
-            f"a total capacity of {size(self.card.memory)}, of which {size(self.bytes.current)} is allocated by PyTorch."
+            f"a total capacity of {size(self.card.memory)}, of which {size(self.bytes.current)} is allocated."
         )

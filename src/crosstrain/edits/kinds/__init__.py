@@ -1,0 +1,39 @@
+"""A file per kind of edit. Files that start with an underscore are shared parts."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Callable
+
+from crosstrain.edits.draft import Draft
+from crosstrain.findings.model import Finding
+
+Editor = Callable[[Draft], str]
+"""Notes its changes in the draft and says what they do, or raises `Declined`."""
+
+_editors: dict[str, list[tuple[int, Editor]]] = {}
+
+
+def edits(*keys: str, choice: int = 1) -> Callable[[Editor], Editor]:
+    """A key is the `kind` in a finding's facts, or a rule's id. A later choice is tried if an earlier one fails."""
+
+    def register(editor: Editor) -> Editor:
+        for key in keys:
+            _editors.setdefault(key, []).append((choice, editor))
+        return editor
+
+    return register
+
+
+def editors_for(finding: Finding) -> list[Editor]:
+    _load()
+    found = [entry for key in (finding.facts.get("kind"), finding.rule) for entry in _editors.get(key or "", ())]
+    return list(dict.fromkeys(editor for _, editor in sorted(found, key=lambda entry: entry[0])))
+
+
+@functools.cache
+def _load() -> None:
+    for module in pkgutil.iter_modules(__path__):
+        importlib.import_module(f"{__name__}.{module.name}")

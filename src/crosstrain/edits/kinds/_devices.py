@@ -1,0 +1,69 @@
+"""Finds an expression for the device that a line should use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import libcst as cst
+
+from crosstrain.edits import variables
+from crosstrain.edits.draft import Draft
+from crosstrain.edits.kinds import _values
+from crosstrain.edits.kinds._values import Value
+from crosstrain.edits.nodes import Node, require
+
+# In these a module is still on the host.
+_EARLY = {"__init__", "__post_init__", "setup", "prepare_data", "configure_model", "reset_parameters"}
+
+
+def device_at(draft: Draft, node: Node, device: str) -> str:
+    return require(next(_expressions(draft, node, device), None))
+
+
+def is_on(value: Value, device: str) -> bool:
+    found = value.get("device")
+    return found == device or (value.get("is") == "device" and found == device.partition(":")[0])
+
+
+def _expressions(draft: Draft, node: Node, device: str) -> Iterator[str]:
+    there = {text: value for text, value in _values.visible(draft, node).items() if is_on(value, device)}
+    is_replica = draft.facts.get("replica") or draft.facts.get("kind") == "replica-parameters"
+    named = [] if is_replica else [text for text, value in there.items() if _names_device(text, value, node)]
+    tensors = [f"{text}.device" for text, value in there.items() if value["is"] == "tensor" and _is_steady(text, node)]
+    if module := _own_module(draft, node):
+        if _values.is_instance(module, "LightningModule") and not is_replica:
+            yield "self.device"
+        yield from tensors
+        if module.get("weight") and is_on(module, device):
+            yield f"self{_values.as_source(module['weight'])}.device"
+    yield from sorted(named, key=lambda text: (text != "device", "." in text))
+    yield from tensors
+    for text, value in there.items():
+        if value["is"] == "module" and value.get("weight") and text.isidentifier() and text != "self":
+            yield f"next({text}.parameters()).device"
+
+
+def _names_device(text: str, value: Value, node: Node) -> bool:
+    """A string that happens to say "cuda", such as the name of a backend, is no choice of device."""
+    is_set = not text.startswith("self.") or any(
+        place.scope is not node.scope or place.start < node.start for place in variables.visible_bindings(text, node)
+    )
+    return value["is"] == "device" and "dev" in text.lower() and is_set
+
+
+def _own_module(draft: Draft, node: Node) -> Value | None:
+    """What `self` is, in a method that runs once the module is on its device."""
+    method, owner = _values.function_of(node), node.up(cst.ClassDef)
+    if not owner or method.name in _EARLY or [item.name for item in method.parameters[:1]] != ["self"]:
+        return None
+    modules = (value for frame in _values.frames(draft) for value in frame.variables.values())
+    return next((module for module in modules if owner in _values.class_definitions(draft, module)), None)
+
+
+def _is_steady(name: str, node: Node) -> bool:
+    """Whether a local tensor was at `node` where it is at the fault."""
+    places = variables.visible_bindings(name, node) if name.isidentifier() and name != "_" else []
+    statements = [require(variables.binder(place)) for place in places if place.start >= node.statement.start]
+    is_local = all(_values.function_of(place) is _values.function_of(node) for place in places)
+    moves = (call for line in statements if line.is_a(cst.Assign) for call in line.calls(*_values.MOVES))
+    return bool(places) and is_local and not any(moves)

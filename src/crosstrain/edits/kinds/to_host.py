@@ -1,0 +1,78 @@
+"""Brings a tensor to the host for a call that needs it there."""
+
+from __future__ import annotations
+
+import libcst as cst
+
+from crosstrain.edits import variables
+from crosstrain.edits.changes import IT
+from crosstrain.edits.draft import Draft
+from crosstrain.edits.kinds import _values, edits
+from crosstrain.edits.kinds._devices import device_at
+from crosstrain.edits.nodes import Node, only, require
+
+
+@edits("to-host")
+def copy_to_host(draft: Draft) -> str:
+    stray = draft.facts["stray"]
+    require(draft.facts.get("operation") != "pin_memory" and not _values.is_written(draft, stray))
+    frame = require(_values.frames(draft))[0]
+    if frame.node.method == "numpy":
+        nodes = [frame.node.receiver]
+    elif frame.node.name == "pack_padded_sequence":
+        nodes = [require(frame.node.argument(1, "lengths"))]
+    elif frame.node.name in ("set_rng_state", "set_state"):
+        nodes = [require(frame.node.argument(0, "new_state"))]
+    else:
+        nodes = _values.holders(draft, frame, stray)
+    for node in nodes:
+        draft.extend(node, ".cpu()")
+    if not nodes:
+        items = only(list(_values.containers(frame, stray)))
+        require(_values.is_instance(frame.value(items), "list", "tuple"))
+        require(all(part["is"] == "tensor" for part in frame.parts(items).values()))
+        draft.replace(items, f"[item.cpu() for item in {IT}]")
+    return "copy it to the host with `.cpu()`"
+
+
+@edits("to-host")
+def do_not_pin(draft: Draft) -> str:
+    require(draft.facts.get("operation") == "pin_memory")
+    stray, frames = draft.facts["stray"], _values.frames(draft)
+    source = frames[0].node.source if frames else draft.source(stray.get("made"))
+    pinning = [call for call in source.calls("DataLoader") if "pin_memory" in call.keywords]
+    iterated = [variables.origin(node) for frame in frames[:1] for node in _header(frame.node).walk(cst.Name)]
+    loader = only([call for call in pinning if call in iterated] or pinning)
+    draft.drop(loader.keywords["pin_memory"])
+    return "drop `pin_memory`, as the batches are on the device already"
+
+
+def _header(node: Node) -> Node:
+    return node.get("iter") or node
+
+
+@edits("cuda-in-fork")
+def keep_samples_on_host(draft: Draft) -> str:
+    move = draft.call(draft.running)
+    require(not any(tensor["device"] != "cpu" for tensor in draft.facts["operands"]))
+    # The loop that takes the samples is given a move in the next round, if it has none.
+    if move.method in ("to", "cuda"):
+        require(len(move.positional) <= 1 and "dtype" not in move.keywords)
+        draft.replace(move, move.receiver.code)
+    else:
+        draft.drop(move.keywords.get("device"))
+    return "keep the samples on the host"
+
+
+@edits("on-host", "unsupported-operator")
+def compute_on_host(draft: Draft) -> str:
+    frame = require(_values.frames(draft))[0]
+    require(not draft.facts["written"] and frame.node.is_a(cst.Call, cst.BinaryOperation))
+    there = require([tensor for tensor in draft.facts["operands"] if tensor["device"] != "cpu"])
+    callee = frame.value(frame.node["func"]) if frame.node.is_a(cst.Call) else {}
+    require(draft.facts["direct"] or not callee.get("device"))
+    for tensor in there:
+        for node in require(_values.holders(draft, frame, tensor)):
+            draft.extend(node, ".cpu()")
+    draft.replace(frame.node, f"{IT}.to({device_at(draft, frame.node, there[0]['device'])})")
+    return "compute this on the host, and move the result back"
