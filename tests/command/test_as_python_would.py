@@ -51,7 +51,7 @@ def test_arguments_paths_and_input(tmp_path, command, program):
 
 
 def test_a_traceback_is_pythons_own(tmp_path):
-    source = "import torch\ntorch.nn.Sequential(torch.nn.Linear(2, 2))(torch.ones(3))"
+    source = "import torch\ntorch.nn.Sequential(torch.nn.Softmax(2))(torch.ones(3))"
     plain, ended = python(tmp_path, source), run(tmp_path, source, "--virtual", "--target", "cuda")
     assert (ended.returncode, ended.stderr.partition("\n")[2]) == (1, plain.stderr)
 

@@ -121,7 +121,8 @@ class Collation:
                 column = [record[key] for record in records]
             except KeyError:
                 raise KeyError(f"{spelt((*path, key))} is in some samples of the batch, and not in others") from None
-            parts[key] = self._field(column, (*path, key), False)
+            # Strings stay in the container in which torch would have gathered them.
+            parts[key] = self._field(tuple(column) if isinstance(values[0], tuple) else column, (*path, key), False)
         return _fields.rebuild(values[0], parts)
 
     def _list(self, values: Sequence[Any], path: Path, is_last: bool) -> Any:

@@ -13,6 +13,7 @@ import torch
 from crosstrain import targets
 from crosstrain.hooks import constructors, operations, stand_ins
 from crosstrain.hooks.calls import Call, tensors_in
+from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 from crosstrain.hooks.requests import HOST, on_device, requested_device, with_index_spelt_out
 from crosstrain.virtual import absent
@@ -39,16 +40,23 @@ def install(patches: Patches, meter: Meter | None = None) -> None:
 
 
 def _execute(call: Call) -> Any:
+    if (changed := _for_the_host(call)) is call:
+        return call.run()
+    emit(operations.Intervened())
+    return changed.run()
+
+
+def _for_the_host(call: Call) -> Call:
     if call.name in ("device", "_parse_to"):
-        return with_index_spelt_out(call).run()
+        return with_index_spelt_out(call)
     if call.name == "record_stream":
-        return None
+        return Call(lambda: None, (), {})
     if call.name == "pin_memory":
-        return call.args[0].clone()
+        return Call(torch.Tensor.clone, call.args[:1], {})
     if call.kwargs.get("pin_memory"):
         call = call.with_keywords(pin_memory=False)
     device = requested_device(call)
-    return call.run() if device is None or device.type in ("cpu", "meta") else on_device(call, HOST).run()
+    return call if device is None or device.type in ("cpu", "meta") else on_device(call, HOST)
 
 
 def _restore_on_host(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:

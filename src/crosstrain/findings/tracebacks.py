@@ -8,6 +8,8 @@ from types import TracebackType
 
 from crosstrain.findings.sites import is_own_file
 
+_OPERATORS = os.path.join("torch", "_ops.py")
+
 
 def clean(error: BaseException, seen: set[int] | None = None) -> None:
     seen = set() if seen is None else seen
@@ -15,14 +17,18 @@ def clean(error: BaseException, seen: set[int] | None = None) -> None:
         return
     seen.add(id(error))
     kept: list[TracebackType] = []
-    entries = _entries(error)
+    entries, is_relayed = _entries(error), False
     for entry, following in zip(entries, [*entries[1:], None], strict=False):
         code = entry.tb_frame.f_code
         if code.co_name == "handle_torch_function" and following and is_own_file(following.tb_frame.f_code.co_filename):
             # The function that asked for the mode is entered a second time below it.
             del kept[-1:]
+        elif is_relayed and code.co_filename.endswith(_OPERATORS):
+            # Crosstrain calls a kernel through Python, where torch calls it from C++.
+            continue
         elif not is_own_file(code.co_filename) and (kept or not _starts_the_program(code.co_filename)):
             kept.append(entry)
+        is_relayed = is_own_file(code.co_filename)
     cleaned = None
     for entry in reversed(kept):
         cleaned = TracebackType(cleaned, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -144,7 +145,8 @@ class Pass:
         iterator, kept, batches, indices = self.iterator(), [], 0, 0
         if iterator is None or self.is_exhausted:
             return 0
-        for batch in iterator._sampler_iter:
+        # Lightning's wrapper of a sampler starts again when it is asked for an iterator.
+        for batch in map(next, itertools.repeat(iterator._sampler_iter)):
             kept, batches = [batch], batches + 1
             indices += 1 + (len(batch) if isinstance(batch, list) else 0)
             if indices > _MOST_INDICES:

@@ -25,6 +25,11 @@ class Called:
     result: Any
 
 
+@dataclass
+class Intervened:
+    """A call was not made as the program wrote it."""
+
+
 def ask_for(names: Iterable[str]) -> None:
     wanted.update(names)
 
@@ -32,6 +37,8 @@ def ask_for(names: Iterable[str]) -> None:
 def announce(call: Call, make: Callable[[Call], Any]) -> Any:
     """Listeners run with interception off."""
     emit(event := Calling(call))
+    if event.call is not call:
+        emit(Intervened())
     result = make(event.call)
     emit(Called(event.call, result))
     return result

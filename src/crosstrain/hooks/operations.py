@@ -17,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from crosstrain.hooks import named_calls
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
+from crosstrain.hooks.named_calls import Intervened
 from crosstrain.hooks.patching import Patches
 
 Execute = Callable[[Call], Any]
@@ -36,6 +37,7 @@ class Failure:
 
 
 class _Thread(threading.local):
+    is_resting = False
     expanding: tuple[object, ...] = ()
     remedies = 0
 
@@ -107,6 +109,7 @@ def attempt(call: Call, execute: Execute) -> Any:
         del failure
         if remedy is None:
             raise
+    emit(Intervened())
     _thread.remedies += 1
     try:
         with watching():
@@ -141,11 +144,18 @@ def _switch(on: bool) -> bool:
 @contextlib.contextmanager
 def watching(on: bool = True) -> Iterator[None]:
     """Turn interception on or off in this thread. It is off while an operation executes."""
-    was_on = _switch(on)
+    was_on, was_resting = _switch(on), _thread.is_resting
     try:
         yield
     finally:
-        _switch(was_on)
+        _switch(was_on if was_resting == _thread.is_resting else was_resting)
+
+
+def rest(is_resting: bool) -> None:
+    """Turn interception off in this thread until further notice, or on again."""
+    if is_resting != _thread.is_resting:
+        _thread.is_resting = is_resting
+        _switch(not is_resting)
 
 
 def install(patches: Patches, execute: Execute, whole: frozenset[str] = frozenset()) -> None:

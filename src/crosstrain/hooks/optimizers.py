@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
 
 
+quiet: list[bool] = []
+"""While it holds anything, steps go unannounced."""
+
+
 @dataclass
 class AddingParameters:
     parameters: list[Tensor]
@@ -34,8 +38,16 @@ class Stepped:
 def install(patches: Patches) -> None:
     def register(_torch: object) -> None:
         hooks = importlib.import_module("torch.optim.optimizer")
-        patches.on_undo(hooks.register_optimizer_step_pre_hook(lambda optimizer, *_: emit(Stepping(optimizer))).remove)
-        patches.on_undo(hooks.register_optimizer_step_post_hook(lambda optimizer, *_: emit(Stepped(optimizer))).remove)
+        patches.on_undo(
+            hooks.register_optimizer_step_pre_hook(
+                lambda optimizer, *_: None if quiet else emit(Stepping(optimizer))
+            ).remove
+        )
+        patches.on_undo(
+            hooks.register_optimizer_step_post_hook(
+                lambda optimizer, *_: None if quiet else emit(Stepped(optimizer))
+            ).remove
+        )
         patches.replace("torch.optim:Optimizer.add_param_group", _announce_parameters)
 
     patches.when_imported("torch", register)

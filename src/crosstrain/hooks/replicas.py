@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from crosstrain.findings.sites import Site, direct_user_site, user_site
+from crosstrain.findings.sites import Site, direct_user_site, is_user_file, user_site
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 from crosstrain.nn._metrics import is_metric
@@ -165,7 +166,8 @@ def _announcing_update(metric: Any) -> Callable[..., Any]:
 
 def _no_parameters(*_args: Any, **_kwargs: Any) -> Iterator[Any]:
     """A replica's weights are plain attributes."""
-    if _thread.running and (site := direct_user_site()):
+    # The rules look at a replica's parameters too.
+    if _thread.running and is_user_file(sys._getframe(1).f_code.co_filename) and (site := direct_user_site()):
         _thread.running[1].asked_for_parameters = site
     return iter(())
 

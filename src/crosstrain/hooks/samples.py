@@ -19,7 +19,7 @@ from torch.utils.data import get_worker_info
 
 from crosstrain.findings import tracebacks
 from crosstrain.findings.sites import Site, user_site
-from crosstrain.hooks import shards, vocabularies
+from crosstrain.hooks import optimizers, shards, vocabularies
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.loaders import Source, source_of
@@ -28,6 +28,16 @@ from crosstrain.hooks.patching import Patches
 
 _MODULE = "torch.utils.data.dataloader"
 _sites: weakref.WeakKeyDictionary[Any, Site | None] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class Starting:
+    """A pass over a loader begins."""
+
+
+@dataclass
+class Making:
+    is_in_worker: bool
 
 
 @dataclass
@@ -70,11 +80,6 @@ def receive(source: Source, mishap: Mishap) -> None:
     raise mishap.error  # type: ignore[misc]
 
 
-def stand_aside() -> None:
-    """Leave this process's later loaders as torch made them."""
-    _Watched.is_wanted = False
-
-
 @contextlib.contextmanager
 def unwatched(wanted: bool) -> Iterator[None]:
     """Have this process make its batches with interception off, which is several times faster."""
@@ -113,7 +118,8 @@ def _watch_iterator(original: Callable[[Any, Any], None]) -> Callable[[Any, Any]
     def __init__(self: Any, loader: Any) -> None:
         original(self, loader)
         # Other libraries' iterators would not know a parcel.
-        if type(self).__module__ == _MODULE and _Watched.is_wanted:
+        if type(self).__module__ == _MODULE:
+            emit(Starting())
             site = _sites.get(loader) if isinstance(loader, Hashable) else None
             self._crosstrain_source = Source.of(loader, site)
             self._collate_fn = _Watched(self._collate_fn) if self._auto_collation else self._collate_fn
@@ -126,7 +132,6 @@ class _Watched:
     """A collate function, marked so that its fetchers are watched, however the workers are started."""
 
     collate_fn: Callable[[Any], Any]
-    is_wanted = True
     is_intercepted = True
 
     def __call__(self, samples: Any) -> Any:
@@ -165,9 +170,11 @@ class _Fetcher:
         return getattr(self._torchs, name)
 
     def fetch(self, indices: Any) -> Any:
-        if not _Watched.is_wanted:
-            return self._torchs.fetch(indices)
-        with contextlib.nullcontext() if _Watched.is_intercepted else watching(False):
+        if not optimizers.quiet:
+            emit(Making(get_worker_info() is not None))
+        if _Watched.is_intercepted:
+            return self._fetch(indices)
+        with watching(False):
             return self._fetch(indices)
 
     def _fetch(self, indices: Any) -> Any:

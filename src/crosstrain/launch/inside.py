@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from crosstrain import vendors
-from crosstrain.hooks import optimizers, processes
+from crosstrain.hooks import novelty, optimizers, processes
 from crosstrain.hooks.patching import Patches
 from crosstrain.launch import ranks
 from crosstrain.launch.settings import Settings
@@ -22,6 +22,8 @@ def start() -> None:
     else:
         from crosstrain.launch.training import Training
 
+        if not settings.virtual_kind or settings.target == "cpu":
+            novelty.install(patches)
         patches.when_imported("torch", Training(patches, settings).attach)
     vendors.install(patches, settings.virtual_kind)
     ranks.install(patches, settings)

@@ -26,7 +26,8 @@ class Training:
 
     def attach(self, _torch: object) -> None:
         from crosstrain import lightning
-        from crosstrain.hooks import modules, samples, switches
+        from crosstrain.hooks import modules, novelty, samples, switches
+        from crosstrain.launch.vigil import Vigil
         from crosstrain.rules._inspector import Inspector
 
         # Forked workers share this nameless file, and so what has been announced.
@@ -36,6 +37,9 @@ class Training:
         samples.install(self._patches)
         lightning.install(self._patches)
         device = self._install_device()
+        # Other devices need some calls changed for as long as the program runs.
+        if device in ("cpu", "cuda") and novelty.sees_all_code():
+            Vigil().attach(self._patches)
         if self._settings.is_first_process:
             self._say(f"crosstrain: running on {device}")
         inspector = Inspector(rehearsal=False, may_repair=self._may_repair, publish=self._announce, own_bug=_admit_bug)

@@ -114,7 +114,12 @@ class Inspector:
         if finding := getattr(error, "crosstrain_finding", None):
             return finding  # type: ignore[no-any-return]
         for rule, explain in self._coroners.items():
-            if explanation := explain(error):
+            try:
+                explanation = explain(error)
+            except Exception:
+                self._own_bug()
+                continue
+            if explanation:
                 located = replace(explanation, location=explanation.location or location_of(error))
                 finding = _finding(rule, Fault(lambda: located), located, [])  # noqa: B023
                 return replace(finding, facts=_scene.describe_exit(located.facts, error))

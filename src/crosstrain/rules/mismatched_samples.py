@@ -32,7 +32,7 @@ _HELP = {
 def explain_exit(error: Exception) -> Explanation | None:
     """torch takes a batch's keys and types from its first sample, so an odd one there fails later, in the loop."""
     recent = list(_recent.batches())
-    for (source, odd), (other, usual) in itertools.permutations(recent[:2]):
+    for (source, odd), (other, usual) in itertools.permutations(recent[:2], 2):
         for difference in differences(odd.value, usual.value) if source is other else ():
             traits = [difference.trait(odd.value), difference.trait(usual.value)]
             is_lacking = difference.kind == "keys" and traits[0] == "is missing" and difference.explains(error, traits)
