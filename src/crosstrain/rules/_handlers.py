@@ -34,7 +34,9 @@ def find_fallback(error: Exception) -> Fallback | None:
             continue
         for block in _enclosing(frame):
             if isinstance(block, ast.With):
-                return Fallback(Location(file, block.lineno) if is_users else None, True)
+                if _expects(block, error, frame):
+                    return Fallback(Location(file, block.lineno) if is_users else None, True)
+                continue
             handler = next((handler for handler in block.handlers if _catches(handler, error, frame)), None)
             if handler is None or _gives_up(handler):
                 continue
@@ -86,12 +88,19 @@ def _blocks(file: str) -> list[ast.Try | ast.With]:
 
 
 def _catches(handler: ast.ExceptHandler, error: Exception, frame: FrameType) -> bool:
-    if handler.type is None:
-        return True
-    if _calls([handler.type]):
+    return handler.type is None or _names_its_class(handler.type, error, frame)
+
+
+def _expects(block: ast.With, error: Exception, frame: FrameType) -> bool:
+    calls = [item.context_expr for item in block.items if isinstance(item.context_expr, ast.Call)]
+    return any(_names_its_class(kind, error, frame) for call in calls for kind in call.args)
+
+
+def _names_its_class(kind: ast.expr, error: Exception, frame: FrameType) -> bool:
+    if _calls([kind]) or isinstance(kind, ast.Starred):
         return False
     try:
-        return isinstance(error, eval(ast.unparse(handler.type), frame.f_globals, frame.f_locals))
+        return isinstance(error, eval(ast.unparse(kind), frame.f_globals, frame.f_locals))
     except (NameError, AttributeError, TypeError):
         return False
 

@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 import tempfile
-import traceback
 
 import pytorch_lightning as pl
 import torch
@@ -271,9 +270,6 @@ for name, scene in SCENES.items():
     events = []
     pl.seed_everything(0)
     with tempfile.TemporaryDirectory() as scratch:
-        try:
-            results[name] = {"events": events, "weights": plain(scene(scratch).state_dict())}
-        except Exception:
-            results[name] = {"events": events, "error": traceback.format_exc()}
+        results[name] = {"events": events, "weights": plain(scene(scratch).state_dict())}
 with open(sys.argv[1], "w") as file:
-    json.dump(results, file)
+    json.dump(results, file, default=int)

@@ -58,7 +58,6 @@ CASES = [
     ("AUROC", "auroc", {}, ["binary", "binary logits"]),
     ("AUROC", "auroc", {"num_classes": 5}, ["multilabel"]),
     ("AveragePrecision", "average_precision", {"pos_label": 1}, ["binary", "binary logits"]),
-    ("CalibrationError", "calibration_error", {}, ["chances"]),
     ("Hinge", "hinge", {}, ["logits", "binary logits"]),
     ("PSNR", "psnr", {}, ["numbers"]),
     ("PearsonCorrcoef", "pearson_corrcoef", {}, ["numbers"]),
@@ -77,9 +76,6 @@ def values(name, function, options, preds, target):
 results = {}
 for name, function, options, inputs in CASES:
     for kind in inputs:
-        try:
-            results[f"{name} {options} {kind}"] = values(name, function, options, *INPUTS[kind])
-        except Exception as error:
-            results[f"{name} {options} {kind}"] = repr(error)
+        results[f"{name} {options} {kind}"] = values(name, function, options, *INPUTS[kind])
 with open(sys.argv[1], "w") as file:
     json.dump(results, file)

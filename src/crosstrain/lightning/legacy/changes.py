@@ -38,8 +38,6 @@ class Change:
     kind: str
     old: str
     new: str
-    superseded: str
-    """A program that uses it was written before this version."""
     removed: str
     restored: bool
     """If not, `new` only gets a rehearsal past it."""

@@ -83,7 +83,8 @@ def removed(key: str | Change, shown: str = "", is_evidence: bool = True, **deta
     details["facts"] = {**_facts(change), **details.get("facts", {})}
     restore = get_past(Incident("removed-api", **details))
     if restore and is_evidence and change.library == "Lightning":
-        era.written_before(version(change.superseded))
+        # Not the version that deprecated it: programs went on using it until it was gone.
+        era.written_before(version(change.removed))
     return restore
 
 

@@ -39,7 +39,8 @@ def before_hook(trainer: Any, hook: str, args: tuple[Any, ...]) -> None:
 def _log_norms(trainer: Any, norm: float) -> None:
     model = trainer.lightning_module
     outer, model._current_fx_name = model._current_fx_name, "on_before_optimizer_step"
-    model.log_dict(find(".utilities:grad_norm", package_of(model))(model, norm), on_step=True, on_epoch=True)
+    norms = find(".utilities:grad_norm", package_of(model))(model, norm)
+    model.log_dict({name: round(float(value), 4) for name, value in norms.items()}, on_step=True, on_epoch=True)
     model._current_fx_name = outer
 
 

@@ -168,7 +168,9 @@ def _old_value(name: str, values: dict[str, Any]) -> Any:
     if name == "outputs":
         return past.outputs.get("training", {}).get(0, [])
     if name == "optimizer_idx":
-        return past.optimizer_index
+        # Under manual optimisation, only the hook's own argument says which one is stepping.
+        given = (index for index, one in enumerate(trainer.optimizers) if one is values.get("optimizer"))
+        return next(given, past.optimizer_index)
     if name == "on_tpu":
         return trainer.strategy.root_device.type == "xla"
     if name == "using_native_amp":

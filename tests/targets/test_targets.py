@@ -1,0 +1,93 @@
+import pytest
+from programs import check, run
+
+XLA = """
+import torch, torch_xla
+import torch_xla.core.xla_model as xm
+device = torch_xla.device()
+layer = torch.nn.Linear(3, 1).to(device)
+optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+"""
+PROGRAMS = [
+    (
+        "mps",
+        """
+import torch
+values = torch.ones(2, 2).to("mps")
+values.double()  # finds: unsupported-dtype
+torch.ones(2).cuda()  # finds: missing-device
+""",
+    ),
+    (
+        "xla",
+        XLA
+        + """
+for length in range(1, 30):
+    layer(torch.ones(length, 3).to(device)).sum().backward()  # finds: recompilation
+    xm.optimizer_step(optimizer, barrier=True)
+""",
+    ),
+    (
+        "xla",
+        XLA
+        + """
+for step in range(30):
+    layer(torch.ones(2, 3).to(device)).sum().backward()
+    optimizer.step()  # finds: missing-mark-step
+""",
+    ),
+    (
+        "xpu",
+        """
+import torch
+scores = torch.ones(2, 3, 4, 4, device="xpu")
+masks = torch.zeros(2, 1, 4, 4, dtype=torch.long, device="xpu")
+torch.nn.functional.cross_entropy(scores, masks)  # finds: loss-target
+""",
+    ),
+]
+
+
+@pytest.mark.parametrize(("target", "source"), PROGRAMS)
+def test_a_targets_own_faults(tmp_path, target, source):
+    checked = check(tmp_path, source, "--target", target)
+    assert checked.found == checked.marked
+
+
+def test_the_support_report_gives_each_use_with_its_line(tmp_path):
+    source = """
+        import torch
+        values = torch.nn.Linear(2, 2).to("xla")(torch.rand(2, 2).to("xla"))
+        values.median()
+    """
+    uses = check(tmp_path, source, "--target", "xla").report["support"]
+    found = {(use["layer"] or use["operator"], use["status"], use["dtype"], use["location"]["line"]) for use in uses}
+    assert {("Linear", "native", "float32", 2), ("median", "fallback", "float32", 3)} <= found
+
+
+def test_a_name_that_a_stand_in_lacks_is_inconclusive(tmp_path):
+    checked = check(tmp_path, XLA + "xm.no_such_function()", "--target", "xla")
+    assert checked.verdict == "inconclusive"
+    assert "no_such_function" in checked.report["reason"]
+
+
+def test_poptorch_trains_as_one_large_batch_would(tmp_path):
+    source = """
+        import copy, poptorch, torch
+        class Model(torch.nn.Linear):
+            def forward(self, rows, wanted):
+                return torch.nn.functional.mse_loss(super().forward(rows), wanted)
+        ours = Model(3, 1)
+        plain, rows, wanted = copy.deepcopy(ours), torch.randn(24, 3), torch.randn(24, 1)
+        options = poptorch.Options().deviceIterations(2).replicationFactor(2)
+        options.Training.gradientAccumulation(3)
+        poptorch.trainingModel(ours, options, poptorch.optim.SGD(ours.parameters(), 0.1))(rows, wanted)
+        optimizer = torch.optim.SGD(plain.parameters(), 0.1)
+        for part in zip(rows.split(12), wanted.split(12)):
+            optimizer.zero_grad()
+            plain(*part).backward()
+            optimizer.step()
+        print(torch.allclose(ours.weight, plain.weight, atol=1e-6))
+    """
+    ended = run(tmp_path, source, "--target", "cpu")
+    assert ended.stdout == "True\n", ended.stderr
