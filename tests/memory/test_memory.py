@@ -7,7 +7,8 @@ from programs import check, crosstrain
 MODELS = Path(__file__).parents[2] / "benchmarks/programs/models.py"
 WIDE = """
 import sys, torch
-model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.GELU()) for _ in range(8))).cuda()
+from torch import nn
+model = nn.Sequential(*(nn.Sequential(nn.Linear(4096, 4096), nn.GELU()) for _ in range(8))).cuda()
 optimizer = torch.optim.Adam(model.parameters())
 batch = torch.empty(int(sys.argv[1]), 4096, device="cuda")
 for step in range(3):

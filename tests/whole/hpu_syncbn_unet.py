@@ -60,6 +60,7 @@ class UNet(nn.Module):
 
 device = "hpu"
 world_size, rank, local_rank = initialize_distributed_hpu()
+import habana_frameworks.torch.distributed.hccl  # noqa: E402, F401
 
 dist.init_process_group(backend="hccl", init_method="env://", world_size=world_size, rank=rank)
 dist.barrier()

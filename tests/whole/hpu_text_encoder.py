@@ -3,6 +3,7 @@
 import os
 import tempfile
 
+import habana_frameworks.torch.core  # noqa: F401
 import torch
 from habana_frameworks.torch.utils.library_loader import load_habana_module
 from transformers import DistilBertConfig, DistilBertModel, DistilBertTokenizer

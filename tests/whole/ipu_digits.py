@@ -1,5 +1,6 @@
 """Classify digit pictures with Lightning on Graphcore IPUs."""
 
+import poptorch  # noqa: F401
 import pytorch_lightning as pl
 import torch
 from torch.nn import functional as F

@@ -129,7 +129,8 @@ _ACTIONS: dict[str, Callable[[Any, str], Any]] = {"append": _append, "default": 
 def _statements(code: str) -> list[Any]:
     module = cst.parse_module(code + "\n")
     first, *others = module.body
-    return [first.with_changes(leading_lines=module.header), *others]
+    above = [line if line.comment else line.with_changes(indent=False) for line in module.header]
+    return [first.with_changes(leading_lines=above), *others]
 
 
 def _rewritten(tree: Any, template: str) -> list[Any]:

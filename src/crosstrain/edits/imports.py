@@ -17,7 +17,7 @@ def spell(name: str, node: Node, module: str | None) -> tuple[str, list[Change]]
     if home == "builtins":
         return last, []
     aliases = [alias for alias in node.source.everywhere(cst.ImportAlias) if _is_in_force(alias, node)]
-    known = {full: bound for bound, full in filter(None, map(binding, aliases)) if not visible_bindings(bound, node)}
+    known = {full: bound for bound, full in filter(None, map(binding, aliases)) if not _is_shadowed(bound, node)}
     loaded = {*known, *(alias["name"].text for alias in aliases)}
     starts = [start for start in known if f"{name}.".startswith(f"{start}.")]
     start = max(starts, key=len, default="")
@@ -34,6 +34,10 @@ def spell(name: str, node: Node, module: str | None) -> tuple[str, list[Change]]
     package = module.partition(".")[0]
     require(not visible_bindings(package, node) and node.source.imported.get(package, package) == package)
     return name, [_importing(module, node)]
+
+
+def _is_shadowed(name: str, node: Node) -> bool:
+    return any(not place.up(cst.ImportAlias) for place in visible_bindings(name, node))
 
 
 def _is_in_force(alias: Node, node: Node) -> bool:

@@ -53,9 +53,11 @@ def translate_the_argument(draft: Draft) -> str:
 def _choose_devices(draft: Draft, trainer: Node, name: str) -> str:
     given, count = trainer.keywords[name], trainer.keywords[name].code
     require("devices" not in trainer.keywords)
-    if accelerator := trainer.keywords.get("accelerator"):
-        # A strategy in this argument is moved first.
-        require(not any(other.facts.get("change") == "Trainer(accelerator=STRATEGY)" for other in draft.others))
+    accelerator = trainer.keywords.get("accelerator")
+    for other in draft.others if accelerator else ():
+        if other.facts.get("change") == "Trainer(accelerator=STRATEGY)":
+            _move_strategy(draft, trainer, "accelerator", other.facts["value"])
+            accelerator = None
     if name == "num_processes":
         kind, devices = '"cpu"', count
     elif given.literal is not UNKNOWN:
@@ -103,13 +105,17 @@ def translate_the_value(draft: Draft) -> str:
         draft.drop(given)
         return "schedule the accumulation with a callback"
     require(name in ("accelerator", "strategy"))
+    return _move_strategy(draft, call, name, draft.facts["value"])
+
+
+def _move_strategy(draft: Draft, call: Node, name: str, value: object) -> str:
     if name == "accelerator":
         draft.rename_keyword(call, name, "strategy")
-    if gone := table().get(f'Trainer(strategy="{draft.facts["value"]}")'):
+    if gone := table().get(f'Trainer(strategy="{value}")'):
         # With "auto", several devices get DDP, and one gets no strategy at all.
-        draft.replace(given, '"auto"' if gone.new == "dp" else f'"{gone.new}"')
+        draft.replace(call.keywords[name], '"auto"' if gone.new == "dp" else f'"{gone.new}"')
         draft.is_unsafe = True
-        return f'replace the "{draft.facts["value"]}" strategy'
+        return f'replace the "{value}" strategy'
     return "pass the strategy as `strategy`"
 
 

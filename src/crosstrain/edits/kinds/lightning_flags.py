@@ -73,6 +73,5 @@ def _build(draft: Draft, call: Node, names: list[str]) -> None:
     given = [f"{name}={arguments.code}.{name}" for name in names if name not in call.keywords]
     given += [f"{name}={value.code}" for name, value in call.keywords.items() if name != "args"]
     if len(line := ", ".join(given)) > 60:
-        indent = " " * call.statement.start[1]
-        line = "".join(f"\n{indent}    {item}," for item in given) + f"\n{indent}"
+        line = "".join(f"\n    {item}," for item in given) + "\n"
     draft.replace(call, f"{call.receiver.code}({line})")

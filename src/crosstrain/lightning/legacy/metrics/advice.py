@@ -25,6 +25,8 @@ def give(name: str, options: dict[str, Any], preds: Tensor, target: Tensor, loca
     keywords.update(
         {key: options[key] for key in _KEPT if options.get(key) not in (None, 0.5 if key == "threshold" else None)}
     )
+    if name == "F1Score":
+        keywords.pop("beta", None)
     if task != "binary" and options.get("average", "micro") != ("macro" if name in _RANKING else "micro"):
         keywords["average"] = options.get("average", "micro")
     holds_logits = preds.is_floating_point() and not bool(((preds >= 0) & (preds <= 1)).all())
