@@ -49,7 +49,9 @@ def test_fix_edits_every_file_keeps_their_form_and_does_nothing_the_second_time(
     model = MODEL.replace(
         "self.offset = torch.ones(2)", 'self.register_buffer("offset", torch.ones(2), persistent=False)'
     )
-    model = model.replace("arange(2)", "arange(2, device=x.device)").replace("\n", "\r\n").encode("latin-1")
+    model = (
+        model.replace("arange(2)", "arange(2, device=self.layer.weight.device)").replace("\n", "\r\n").encode("latin-1")
+    )
     train = TRAIN.replace("x.to(device)", "x = x.to(device)").replace(".numpy()", ".cpu().numpy()").encode()
     assert contents(tmp_path) == {"model.py": model, "train.py": train}
     assert python(tmp_path, tmp_path / "train.py").stdout == repaired != ""

@@ -22,4 +22,5 @@ def test_run_gives_what_the_old_release_gave(tmp_path, name):
     old, new = (
         leaves(json.loads(path.read_text())) for path in (program.with_suffix(".json"), tmp_path / "results.json")
     )
-    assert new == pytest.approx(old, rel=1e-4, abs=2e-4, nan_ok=True)
+    assert new.keys() == old.keys()
+    assert [path for path in old if new[path] != pytest.approx(old[path], abs=2e-4, nan_ok=True)] == []

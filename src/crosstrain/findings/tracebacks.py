@@ -43,6 +43,8 @@ def is_own_bug(error: BaseException) -> bool:
     entries = _entries(error)
     if not entries or not isinstance(error, (AttributeError, LookupError, NameError, AssertionError)):
         return False
+    if isinstance(error, NotImplementedError):
+        return False
     code = entries[-1].tb_frame.f_code
     return is_own_file(code.co_filename) and not isinstance(error, IndexError) and code.co_name not in ("run", "refuse")
 

@@ -29,7 +29,9 @@ class Kernels(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload):
+        if not isinstance(func, torch._ops.OpOverload) or _has_tracing_mode():
+            return func(*args, **kwargs)
+        if any(kind.__name__ == "FakeTensor" for kind in kinds):
             return func(*args, **kwargs)
         if any(kind not in (torch.Tensor, torch.nn.Parameter) for kind in kinds):
             # A subclass, such as DTensor, comes back with its plain parts.
@@ -61,8 +63,12 @@ def is_tracing() -> bool:
         torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
         or torch.autograd.forward_ad._current_level >= 0
-        or any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
+        or _has_tracing_mode()
     )
+
+
+def _has_tracing_mode() -> bool:
+    return any(torch._C._get_dispatch_mode(key) is not None for key in _TRACERS)
 
 
 _TRACERS = tuple(getattr(torch._C._TorchDispatchModeKey, name) for name in ("FAKE", "PROXY", "FUNCTIONAL"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing.util
-from collections import Counter
 from typing import Any
 
 import psutil
@@ -12,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from crosstrain import rules
 from crosstrain.findings.journal import Journal
-from crosstrain.findings.memory import KINDS, Holder, Peak
+from crosstrain.findings.memory import Peak
 from crosstrain.findings.model import own_rank
 from crosstrain.findings.sites import locate
 from crosstrain.hooks import sparse_files
@@ -29,6 +28,7 @@ from crosstrain.targets import cards
 from crosstrain.virtual import hollow, memory
 from crosstrain.virtual.memory import modelling
 from crosstrain.virtual.memory.ledger import Ledger, Tallied
+from crosstrain.virtual.ranks.board import Parting
 
 _MOST_WEIGHTS = 250_000_000
 _MOST_BYTES = 4 * cards.GIB
@@ -50,8 +50,10 @@ class Footprint:
         for kind in (Backward, Fetched, Stepped):
             listen(kind, self._begin_batch)
         listen(Stepped, lambda _: self.report())
-        # Unlike `atexit`, this also runs in the children of multiprocessing.
-        multiprocessing.util.Finalize(None, self.report, exitpriority=200)
+        self._finish_at_exit()
+        # A new child forgets its parent's finalizers.
+        multiprocessing.util.register_after_fork(self, Footprint._finish_at_exit)
+        listen(Parting, self._finish)
         if settings.hollow:
             journal.not_simulated(
                 f"values, as the model is large; so these rules are off: {', '.join(rules.READ_VALUES)}"
@@ -70,11 +72,18 @@ class Footprint:
 
     def report(self) -> None:
         for ledger in list(memory.ledgers.values()):
-            # The first step is also the first to show what each block is for.
             if self._reported.get(ledger) != ledger.peak:
                 self._reported[ledger] = ledger.peak
                 self._journal.peak(self._peak(ledger))
-                emit(Tallied(ledger))
+
+    def _finish_at_exit(self) -> None:
+        # Unlike `atexit`, this also runs in the children of multiprocessing.
+        multiprocessing.util.Finalize(None, self._finish, exitpriority=200)
+
+    def _finish(self, _event: object = None) -> None:
+        self.report()
+        for ledger in list(memory.ledgers.values()):
+            emit(Tallied(ledger))
 
     def _begin_batch(self, _event: object) -> None:
         self._work = 0
@@ -92,10 +101,7 @@ class Footprint:
         outsiders.stop(self._settings, lambda: (1, None))
 
     def _peak(self, ledger: Ledger) -> Peak:
-        parts, lines = dict.fromkeys(KINDS, 0), Counter[Any]()
-        for block in ledger.blocks_at_peak():
-            parts[block.kind] += block.size
-            lines[block.kind, block.site] += block.size
+        parts, holders = ledger.at_peak()
         return Peak(
             rank=next(iter(own_rank), 0),
             device=str(ledger.device),
@@ -104,7 +110,7 @@ class Footprint:
             reserved_bytes=ledger.most_reserved,
             parts=parts,
             location=locate(next(iter(ledger.peak_sites), None)),
-            lines=tuple(Holder(size, kind, locate(site)) for (kind, site), size in lines.most_common(_MOST_LINES)),
+            lines=tuple(holders[:_MOST_LINES]),
         )
 
 

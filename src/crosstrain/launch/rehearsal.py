@@ -116,7 +116,7 @@ class Rehearsal:
         journal.traceback("".join(traceback.format_exception(error)))
 
     def _reason_to_doubt(self, error: Exception) -> str | None:
-        if type(error).__name__ == "CannotSimulate":
+        if any(kind.__name__ == "CannotSimulate" for kind in type(error).__mro__):
             return str(error)
         return (
             overlay.blocked_write(error)

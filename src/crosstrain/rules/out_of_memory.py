@@ -10,12 +10,11 @@ The finding gives a batch size that fits, if one does. There is no repair.
 
 from __future__ import annotations
 
-from collections import Counter
 from typing import Any
 
 from torch import Tensor
 
-from crosstrain.findings.memory import KINDS, size, split, words
+from crosstrain.findings.memory import size, split, words
 from crosstrain.findings.model import Note
 from crosstrain.findings.sites import locate, stack
 from crosstrain.rules import _recent
@@ -68,19 +67,13 @@ def _batch_size() -> int | None:
 
 
 def _explain(ledger: Ledger, batch: int | None) -> Explanation:
-    parts, lines = dict.fromkeys(KINDS, 0), Counter[Any]()
-    for block in ledger.blocks_at_peak():
-        parts[block.kind] += block.size
-        lines[block.kind, block.site] += block.size * (block.site is not None)
+    parts, holders = ledger.at_peak()
     room = f"{ledger.card.name} has room for {size(ledger.limit)}"
-    if ledger.needed > ledger.limit:
-        message = f"{ledger.device} runs out of memory here: the program needs {size(ledger.needed)}, and {room}"
-    else:
-        message = f"{ledger.device} may run out of memory here: the program needs {size(ledger.needed)}, and {room}"
+    verb = "runs" if ledger.needed > ledger.limit else "may run"
+    message = f"{ledger.device} {verb} out of memory here: the program needs {size(ledger.needed)}, and {room}"
     notes = [Note(f"at its peak it holds {split(parts)}")]
     notes += [
-        Note(f"{size(held)} of {words(kind)} come from here", locate(site))
-        for (kind, site), held in lines.most_common(2)
+        Note(f"{size(one.bytes)} of {words(one.kind)} come from here", one.location) for one in holders if one.location
     ]
     sites = ledger.shortage.sites if ledger.shortage else ledger.peak_sites
     return Explanation(message, _help(ledger.fitting_share, batch), notes, _RULE, locate(next(iter(sites), None)))

@@ -162,7 +162,8 @@ class Executor:
         if not related or call.name in attributes.CHANGES_NO_VALUES:
             return
         written = set(map(id, call.written()))
-        for tensor, label in related:
+        # Reads come first, as when a copy is written back to its original.
+        for tensor, label in sorted(related, key=lambda pair: id(pair[0]) in written):
             if id(tensor) in written:
                 aliases.written(label)
             elif written or not is_view:

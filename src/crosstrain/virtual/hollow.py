@@ -113,7 +113,8 @@ def _untouched(size: int) -> torch.UntypedStorage:
     """Zeros. The system backs a page only when it is written."""
     if size >= _LARGER_THAN_MALLOC_GIVES:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-        return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        # `torch.frombuffer` would label it as the host's.
+        return torch._C._VariableFunctions.frombuffer(pages, dtype=torch.uint8).untyped_storage()
     storage = torch.UntypedStorage(size)
     start, end = storage.data_ptr(), storage.data_ptr() + size
     first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE

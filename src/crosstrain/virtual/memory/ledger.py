@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 import threading
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from crosstrain.findings.memory import Kind, size
+from crosstrain.findings.memory import KINDS, Holder, Kind, size
+from crosstrain.findings.model import Location
 from crosstrain.findings.sites import Site, user_site, user_sites
 from crosstrain.hooks.events import emit
 from crosstrain.targets.cards import Card
@@ -73,7 +75,7 @@ class Shortage:
 
 @dataclass
 class Tallied:
-    """A device's peak has risen, and a step or the program has ended, so that each block's use is known."""
+    """The program has ended, so the device's peak is known."""
 
     ledger: Ledger
 
@@ -145,9 +147,19 @@ class Ledger:
         with self._lock:
             return list(self.settle().live.values())
 
-    def blocks_at_peak(self) -> list[Block]:
+    def at_peak(self) -> tuple[dict[Kind, int], list[Holder]]:
+        """The bytes of each kind, and of each kind by the user's line, most first."""
         with self._lock:
-            return [block for block in self.live_blocks() if block.serial < self._peak_serial] + self._freed_since_peak
+            blocks = [
+                block for block in self.live_blocks() if block.serial < self._peak_serial
+            ] + self._freed_since_peak
+        parts, by_site, by_line = dict.fromkeys(KINDS, 0), Counter[Any](), Counter[Any]()
+        for block in blocks:
+            parts[block.kind] += block.size
+            by_site[block.kind, block.site] += block.size
+        for (kind, site), held in by_site.items():
+            by_line[kind, site and Location(site.location.file, site.line)] += held
+        return parts, [Holder(held, kind, location) for (kind, location), held in by_line.most_common()]
 
     def _note_reserved(self) -> None:
         if change := self._allocator.reserved - self.reserved.current:
