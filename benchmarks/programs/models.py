@@ -2,10 +2,11 @@
 
     python models.py MODEL BATCH LENGTH_OR_SIDE PRECISION OPTIMIZER [OPTION...]
 
-PRECISION is fp32, bf16 or fp16 (autocast), or pure-bf16. An OPTION is checkpoint, channels-last, accumulate, ddp or
-infer.
+PRECISION is fp32, bf16 or fp16 (autocast), or pure-bf16. An OPTION is checkpoint, channels-last, accumulate, ddp,
+infer or host-memory (also print that, in KiB).
 """
 
+import resource
 import sys
 
 import torch
@@ -98,6 +99,7 @@ TEXT = {
     "llama-small": lambda: llama(512, 8),
     "llama-grouped": lambda: llama(1024, 6, num_key_value_heads=4),
     "llama-3b": lambda: llama(3072, 26),
+    "llama-7b": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(use_cache=False)),
     "lstm": Recommender,
     "lstm-tagger": lambda: Tagger(nn.LSTM),
     "gru-tagger": lambda: Tagger(nn.GRU),
@@ -152,6 +154,8 @@ def main(name, batch, size, precision, optimizer_name, *options):
         optimizer.step()
         optimizer.zero_grad()
     print(torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved())
+    if "host-memory" in options:
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     if "ddp" in options:
         torch.distributed.destroy_process_group()
 
