@@ -22,11 +22,17 @@ def take(command: list[str], threads: str = "1") -> tuple[float, list[str]]:
 def least(commands: list[list[str]], rounds: int, printed: bool = False) -> list[float]:
     """The commands take turns, so that a slow spell of the machine's falls on all alike."""
     taken = [[take(command) for command in commands] for _ in range(rounds)]
-    return [min(float(words[-1]) if printed else seconds for seconds, words in column) for column in zip(*taken, strict=True)]
+    return [
+        min(float(words[-1]) if printed else seconds for seconds, words in column)
+        for column in zip(*taken, strict=True)
+    ]
 
 
 def check() -> None:
-    programs = [[*PYTHON, "small.py", "1", "1"], *([*CHECK, "small.py", *size] for size in (["1", "1"], ["100"], ["1000"]))]
+    programs = [
+        [*PYTHON, "small.py", "1", "1"],
+        *([*CHECK, "small.py", *size] for size in (["1", "1"], ["100"], ["1000"])),
+    ]
     plain, *checks = least(programs, 3)
     for name, seconds in zip(("one step", "100 epochs", "1,000 epochs"), checks, strict=True):
         print(f"check of {name}: {seconds / plain:.2f}x plain Python's start-up and one step ({plain:.1f} s)")
@@ -43,14 +49,19 @@ def repaired() -> None:
 
 
 def large() -> None:
-    for name, arguments in (("BERT-base at 32 x 512", "bert 32 512 fp32 adam"), ("Llama 7B", "llama-7b 1 1024 bf16 adam")):
+    for name, arguments in (
+        ("BERT-base at 32 x 512", "bert 32 512 fp32 adam"),
+        ("Llama 7B", "llama-7b 1 1024 bf16 adam"),
+    ):
         seconds, words = take([*CHECK, "models.py", *arguments.split(), "host-memory"], threads="2")
         print(f"check of {name}: {seconds:.0f} s, and {int(words[-1]) / 2**10:.0f} MiB of host memory")
 
 
 def scan() -> None:
     small, big = (list(map(float, take([*CHECK, "samples.py", str(count)])[1])) for count in (10_000, 100_000))
-    print(f"scan of 100,000 samples: {big[0] / small[0]:.1f}x the time and {big[1] / small[1]:.2f}x the memory of 10,000")
+    print(
+        f"scan of 100,000 samples: {big[0] / small[0]:.1f}x the time and {big[1] / small[1]:.2f}x the memory of 10,000"
+    )
 
 
 def help() -> None:

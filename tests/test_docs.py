@@ -14,7 +14,9 @@ def test_the_rule_reference_is_current():
 
 
 def test_every_link_leads_to_a_file_or_a_rule():
-    links = [(page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text())]
+    links = [
+        (page, *link) for page in PAGES for link in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text())
+    ]
     assert [(page.name, path) for page, path, _ in links if not (page.parent / path).exists()] == []
     assert {anchor for _, path, anchor in links if path.endswith("rules.md") and anchor} - set(rules.ids()) == set()
 

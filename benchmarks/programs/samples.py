@@ -23,4 +23,6 @@ for rows, labels in torch.utils.data.DataLoader(Rows(), 8, shuffle=True):
     optimizer.step()
     times.append(time.perf_counter())
 # The scan is the one long pause between two steps.
-print(max(late - early for early, late in itertools.pairwise(times)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+print(
+    max(late - early for early, late in itertools.pairwise(times)), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+)

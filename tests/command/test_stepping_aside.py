@@ -27,8 +27,30 @@ def test_run_stops_watching_and_still_repairs_what_comes_late(tmp_path):
     ended = run(tmp_path, PROGRAM, "--target", "cpu")
     assert ended.returncode == 0, ended.stderr
     counts = list(map(int, ended.stdout.split()))
-    assert counts[3] == 20
+    assert 5 < counts[3] < 10
     assert max(counts[:3] + counts[4:]) <= 5
+
+
+def test_a_repaired_block_is_watched_up_to_its_last_repair(tmp_path):
+    source = """
+        import torch
+        class Probe(torch.nn.Linear):
+            def forward(self, rows):
+                watched.append(torch._C._len_torch_function_stack())
+                return super().forward(rows)
+        watched, layer = [], Probe(2, 2)
+        optimizer = torch.optim.SGD(layer.parameters(), 0.1)
+        for step in range(40):
+            first = layer(torch.ones(2).cuda())
+            (first + layer(torch.ones(2).cuda())).sum().backward()
+            optimizer.step()
+        print(sum(watched[40::2]), sum(watched[41::2]))
+        for step in range(40):
+            layer(sum([torch.ones(2).cuda() for _ in range(2 + step // 30)])).sum().backward()
+            optimizer.step()
+    """
+    ended = run(tmp_path, source, "--target", "cpu")
+    assert (ended.returncode, ended.stdout) == (0, "20 0\n"), ended.stderr
 
 
 def test_compiled_code_is_one_graph(tmp_path):

@@ -10,14 +10,15 @@ from torch.testing import assert_close
 from crosstrain.nn import SyncBatchNorm
 
 
-@pytest.fixture(scope="module")
-def differences(tmp_path_factory):
-    ended = python(tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("ranks_of_batch_norm.py"))
+@pytest.fixture(scope="module", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
+def differences(tmp_path_factory, request):
+    ended = python(tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("ranks_of_batch_norm.py"), request.param)
     assert ended.returncode == 0, ended.stderr
     return json.loads(ended.stdout)
 
 
 EXACT = "uneven,empty rank,one sample each,cumulative,not affine,untracked,sequences,sub-group,channels last".split(",")
+EXACT.append("empty first rank")
 
 
 @pytest.mark.parametrize(

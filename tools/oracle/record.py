@@ -28,22 +28,23 @@ _SECONDS_A_TRIAL = 40
 _SPOILED = 3
 
 
-def record(entries: list[Entry], workers: int, seconds: float) -> list[Entry]:
+def record(entries: list[Entry], workers: int, seconds: float, on_host: tuple[str, ...]) -> list[Entry]:
+    """`on_host` names the kinds of trial to make on the host too."""
     shares: list[list[Job]] = [[] for _ in range(workers)]
     operators: dict[str, int] = {}
     for index, entry in enumerate(entries):
         # One worker takes all of an operator's calls, because some kernels are compiled on first use.
         share = shares[operators.setdefault(entry.get("call", str(index)).rstrip("_"), len(operators)) % workers]
-        share += [(index, trial, False) for trial in trials_of(entry)]
-        share += [(index, trial, True) for trial in trials_of(entry) if trial.startswith(ALSO_ON_THE_HOST)]
+        share += [(index, trial, False) for trial in entry.get("trials") or trials_of(entry)]
+        share += [(index, trial, True) for trial in trials_of(entry) if trial.startswith(on_host)]
     with tempfile.TemporaryDirectory() as folder:
         logs = [Path(folder, str(worker)) for worker in range(workers)]
         _supervise(entries, dict(zip(logs, shares, strict=True)), time.monotonic() + seconds)
         for log, share in zip(logs, shares, strict=True):
             lines = log.read_text().splitlines()
-            print(f"worker {log.name}: {len(lines)} of {len(share)} trials")
-            for (index, trial, on_host), line in zip(share, lines, strict=False):
-                _note(entries[index], trial, on_host, *json.loads(line))
+            print(f"worker {log.name}: {len(lines)} of {len(share)} trials", file=sys.stderr)
+            for (index, trial, is_on_host), line in zip(share, lines, strict=False):
+                _note(entries[index], trial, is_on_host, *json.loads(line))
     return [entry for entry in entries if "outcomes" in entry]
 
 
@@ -110,5 +111,5 @@ if __name__ == "__main__":
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     torch.use_deterministic_algorithms(False)
     limit = float(sys.argv[3]) if len(sys.argv) > 3 else 3600
-    recorded = record(recording.load(Path(sys.argv[1])), len(os.sched_getaffinity(0)), limit)
+    recorded = record(recording.load(Path(sys.argv[1])), len(os.sched_getaffinity(0)), limit, ALSO_ON_THE_HOST)
     recording.save(Path(sys.argv[2]), recorded)

@@ -25,7 +25,9 @@ def disagreements() -> int:
         print(f"  {probe}: real {real[probe]}, virtual {virtual[probe]}")
     for widths in ("fixed", "changing"):
         counts = [int(printed(*start, HERE / "shapes.py", widths)) for start in ([], VIRTUAL)]
-        report = json.loads(printed(*CROSSTRAIN, "check", "--target", "xla", "--format", "json", HERE / "shapes.py", widths))
+        report = json.loads(
+            printed(*CROSSTRAIN, "check", "--target", "xla", "--format", "json", HERE / "shapes.py", widths)
+        )
         is_reported = any(finding["rule"] == "recompilation" for finding in report["findings"])
         print(f"{widths} widths: {counts[0]} real compilations, {counts[1]} virtual; reported: {is_reported}")
         wrong += [widths] * (is_reported != (counts[0] > 4))

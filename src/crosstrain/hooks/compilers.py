@@ -98,7 +98,16 @@ def _script_eagerly(patches: Patches, say: Say) -> None:
 
         return __call__
 
+    def load_(original: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(original)
+        def load(f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+            module = original(f, "cpu", *args, **kwargs)
+            return module if map_location is None else module.to(map_location)
+
+        return load
+
     patches.replace("torch.jit:script", script_)
+    patches.replace("torch.jit:load", load_)
     patches.replace("torch._C:ScriptFunction.__call__", call_function)
     patches.replace("torch.jit:ScriptModule.__call__", call_module)
 

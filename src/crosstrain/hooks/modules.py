@@ -36,6 +36,16 @@ def install(patches: Patches) -> None:
         part.install(patches)
 
 
+def before_next_call(action: Callable[[], object]) -> None:
+    """Once, when any module is next called."""
+
+    def hook(*_: object) -> None:
+        handle.remove()
+        action()
+
+    handle = nn.modules.module.register_module_forward_pre_hook(hook)
+
+
 def _announce_module(original: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(original)
     def __init__(self: nn.Module, *args: Any, **kwargs: Any) -> None:

@@ -23,6 +23,8 @@ _COMPOUND = ("body", "orelse", "finalbody")
 class Entering:
     """The block has not run before, or is kept fresh."""
 
+    block: int
+
 
 @dataclass
 class Unseen:
@@ -42,7 +44,7 @@ class _Blocks:
     def enter(block: int) -> None:
         if not _Blocks.is_compiling():
             _Blocks.fresh[block] = block in _Blocks.kept
-            emit(Entering())
+            emit(Entering(block))
 
 
 def install(patches: Patches) -> None:
@@ -55,11 +57,12 @@ def sees_all_code() -> bool:
     return hasattr(builtins, _NAME) and not _Blocks.has_gaps
 
 
-def keep_fresh(site: Site) -> None:
-    """Announce the block that holds this site every time."""
+def keep_fresh(site: Site) -> int | None:
+    """Announce the block that holds this site every time, and give its number."""
     if (block := _Blocks.lines.get((site.code.co_filename, site.line))) is not None:
         _Blocks.kept.add(block)
         _Blocks.fresh[block] = True
+    return block
 
 
 def _rewrite(tree: ast.Module, file: str) -> ast.Module:

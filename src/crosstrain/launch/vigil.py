@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 
 from crosstrain.findings.sites import Site, user_site
-from crosstrain.hooks import novelty, operations, optimizers, samples, switches
+from crosstrain.hooks import modules, novelty, operations, optimizers, samples, switches
 from crosstrain.hooks.events import listen
 from crosstrain.hooks.patching import Patches
+from crosstrain.launch.routines import Routine
 
 _CLEAN_TURNS = 3
 
@@ -17,12 +18,15 @@ class Vigil:
     def __init__(self) -> None:
         self._may_rest = True
         self._turns_left = _CLEAN_TURNS
-        self._has_repaired = self._trains = False
+        self._has_repaired = self._trains = self._will_settle = False
         self._occasions: Counter[Site | None] = Counter()
+        self._routines: defaultdict[int, Routine] = defaultdict(Routine)
+        self._awaited: set[int] = set()
 
     def attach(self, patches: Patches) -> None:
-        listen(novelty.Entering, self._wake)
+        listen(novelty.Entering, self._entering)
         listen(operations.Intervened, self._keep_watching)
+        listen(optimizers.Stepping, lambda _: self._settle())
         listen(optimizers.Stepped, self._stepped)
         listen(samples.Making, self._making)
         for occasion in (samples.Starting, switches.ModeFlipped):
@@ -38,15 +42,38 @@ class Vigil:
 
     def _wake(self, _event: object = None) -> None:
         self._turns_left = _CLEAN_TURNS
-        if threading.current_thread() is threading.main_thread():
-            operations.rest(False)
-            optimizers.quiet.clear()
+        self._settle()
+
+    def _entering(self, event: novelty.Entering) -> None:
+        routine = self._routines.get(event.block) if _is_main_thread() else None
+        if routine:
+            routine.start_visit()
+        if routine and routine.is_known:
+            self._awaited.add(event.block)
+            self._settle()
+        else:
+            self._awaited.discard(event.block)
+            self._wake()
 
     def _keep_watching(self, _event: object) -> None:
         self._has_repaired = True
-        if site := user_site():
-            novelty.keep_fresh(site)
-        self._wake()
+        block = novelty.keep_fresh(site) if (site := user_site()) else None
+        if block is None or not _is_main_thread():
+            return self._wake()
+        (routine := self._routines[block]).note_repair()
+        if not routine.is_known:
+            self._wake()
+        elif routine.is_over:
+            self._awaited.discard(block)
+            if not self._awaited and not self._will_settle:
+                # torch puts the mode back when the operation returns, so it cannot be taken off from in here.
+                self._will_settle = True
+                modules.before_next_call(self._settle_after_repair)
+
+    def _settle_after_repair(self) -> None:
+        self._will_settle = False
+        if operations.is_watching():
+            self._settle()
 
     def _take_a_look(self, _event: object) -> None:
         """A repair within a library has no block of the user's that would announce it again."""
@@ -64,7 +91,14 @@ class Vigil:
 
     def _count_turn(self) -> None:
         self._turns_left -= 1
-        if threading.current_thread() is threading.main_thread():
-            is_clean = self._may_rest and self._turns_left < 0
+        self._settle()
+
+    def _settle(self) -> None:
+        if _is_main_thread():
+            is_clean = self._may_rest and self._turns_left < 0 and not self._awaited
             operations.rest(is_clean)
             optimizers.quiet[:] = [True] * is_clean
+
+
+def _is_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

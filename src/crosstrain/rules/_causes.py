@@ -113,7 +113,7 @@ def _module_left_behind(holders: list[nn.Module], source: Tensor) -> Cause:
         message = f"this `{kind}` was added after the rest of the model was moved"
         help = "move the model after its last layer is added, or add `.to(device)` to this layer"
     else:
-        message = f"this `{kind}` was built on {source.device} and never moved"
+        message = f"this `{kind}` was built here, and is still on {source.device}"
         help = "add `.to(device)` where it is built"
     return Cause(_line(site) or type(module), help, [Note(message, locate(site))], facts)
 

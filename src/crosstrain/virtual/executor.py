@@ -33,6 +33,13 @@ class DeviceReached:
     """The first tensor of this process is on a virtual device."""
 
 
+def _parse_to(call: Call) -> Any:
+    """What `Module.to` makes of its arguments."""
+    device, *rest = with_index_spelt_out(call).run()
+    like = call.argument(0, "tensor")
+    return attributes.device(like) if isinstance(like, Tensor) else device, *rest
+
+
 class Executor:
     whole = frozenset({"__deepcopy__", "__reduce_ex__", "__dlpack__", "__dlpack_device__", "share_memory_", "storage"})
 
@@ -46,7 +53,7 @@ class Executor:
         self._special: dict[str, Callable[[Call], Any]] = {
             **attributes.ANSWERS,
             **dict.fromkeys(MOVES, self._move),
-            "_parse_to": lambda call: with_index_spelt_out(call).run(),
+            "_parse_to": _parse_to,
             "pin_memory": self._pin,
             "__deepcopy__": moves.deep_copy,
         }
@@ -92,6 +99,8 @@ class Executor:
         elif device.type != "meta":
             call = call.with_keywords(device=HOST)
         on_gpu = device is not None and device.type == self._kind and not is_unknown(device)
+        if call.kwargs.get("generator") is self._streams:
+            call = call.with_keywords(generator=None)
         if "generator" in call.kwargs and not is_unknown(device):
             check_generator(call.kwargs["generator"], device, self._driver.target)
         self._streams.settle()

@@ -91,16 +91,15 @@ def generator_stand_in(make: Callable[..., Any]) -> type:
     return Kind("Generator", (), {"__module__": "torch"})
 
 
-class RandomStreams:
+class RandomStreams(_Real):
     """The devices' default generator.
 
     It draws from the host's stream, so that a program gets the numbers that it gets on a CPU, until the program gives
     it a state that differs from the host's.
     """
 
-    def __init__(self) -> None:
-        self._own: torch.Generator | None = None
-        self._unsettled = False
+    _own: torch.Generator | None = None
+    _unsettled = False
 
     def get_state(self) -> Tensor:
         self.settle()

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor
 
 from crosstrain import targets
-from crosstrain.hooks import autograd, compilers, constructors, conversions, mixed_precision, operations, stand_ins
+from crosstrain.hooks import (
+    autograd,
+    compilers,
+    constructors,
+    conversions,
+    mixed_precision,
+    operations,
+    profilers,
+    stand_ins,
+)
 from crosstrain.hooks.events import emit, listen
 from crosstrain.hooks.marks import Marked
 from crosstrain.hooks.patching import Patches
@@ -63,6 +72,7 @@ def install(
     constructors.watch_borrowed_memory(patches, mark_if_unknown)
     autograd.install(patches, attributes.place_of, attributes.adopt_gradient)
     compilers.install(patches, lambda what: emit(Approximated(what)))
+    profilers.install(patches, lambda what: emit(Approximated(what)))
     mixed_precision.install(patches)
     if target.replaces_parameters:
         conversions.install(patches)

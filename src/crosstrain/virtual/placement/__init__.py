@@ -26,7 +26,9 @@ _ANYWHERE = tables.sets(_ROWS, "anywhere")
 _ON_THE_HOST = tables.sets(_ROWS, "on_the_host")
 _NONE: frozenset[str] = frozenset()
 # Their first tensor decides where the result is; others are numbers, or are copied in.
-_FOLLOW_THE_FIRST = frozenset({"new", "_has_compatible_shallow_copy_type", "is_same_size", "result_type"})
+_FOLLOW_THE_FIRST = frozenset(
+    {"new", "_has_compatible_shallow_copy_type", "_nested_view_from_jagged", "is_same_size", "result_type"}
+)
 
 
 def place(call: Call, operands: list[Tensor], device_of: DeviceOf) -> Placement:
