@@ -12,7 +12,9 @@ from crosstrain.nn import SyncBatchNorm
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])
 def differences(tmp_path_factory, request):
-    ended = python(tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("ranks_of_batch_norm.py"), request.param)
+    ended = python(
+        tmp_path_factory.mktemp("ranks"), Path(__file__).with_name("ranks_of_batch_norm.py"), [request.param]
+    )
     assert ended.returncode == 0, ended.stderr
     return json.loads(ended.stdout)
 

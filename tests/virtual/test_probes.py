@@ -16,6 +16,6 @@ def test_a_virtual_gpu_answers_as_an_h200_did(name):
     with crosstrain.simulate("cuda"):
         outcome = str(probes.outcome(probes.PROBES[name]))
     expected = str(REAL[name])
-    if any(word in name for word in UNLABELLED):
+    if any(word in name for word in UNLABELLED) and not name.endswith("+ g()"):
         expected = expected.replace("cuda:0", "cpu")
     assert outcome.replace("AcceleratorError", "RuntimeError") == expected.replace("AcceleratorError", "RuntimeError")

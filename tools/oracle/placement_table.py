@@ -29,13 +29,14 @@ _FROM_THE_SOURCE = {
         as_strided_scatter.src _fused_adam_.lr _fused_adamw_.lr _fused_sgd_.lr _fused_adagrad_.lr
     """,
     "on_the_host": "_pack_padded_sequence.lengths apply_.self map_.self map2_.self numpy.self",
-    "no_host_scalar": "stack.tensors",
+    "no_host_scalar": "meshgrid.tensors stack.tensors",
 }
 
 
 def rows(natives: list[Native]) -> list[dict[str, str]]:
     votes: Votes = defaultdict(set)
-    for native in (native for native in natives if native.call.name not in placement._SPECIAL):
+    # Some kernels skip their check of devices when they are given `out`.
+    for native in (n for n in natives if n.call.name not in placement._SPECIAL and "out" not in n.call.kwargs):
         for parameter, column, vote in _votes(native):
             votes[native.call.name, parameter, column].add(vote)
     _share_with_in_place(votes)

@@ -27,6 +27,8 @@ from crosstrain.virtual.work import Meter
 # These build a tensor from data. They may hand back the data's own memory, and take operands from any device.
 _CONVERSIONS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "sparse_coo_tensor", "sparse_csr_tensor"})
 
+Home = torch.device | None
+
 
 @dataclass
 class DeviceReached:
@@ -94,8 +96,9 @@ class Executor:
         if pinned:
             call = call.with_keywords(pin_memory=False)
         device = self._requested(call, operands)
+        homes = None
         if device is None:
-            device = self._inferred(call, operands, labels)
+            device, homes = self._inferred(call, operands, labels)
         elif device.type != "meta":
             call = call.with_keywords(device=HOST)
         on_gpu = device is not None and device.type == self._kind and not is_unknown(device)
@@ -114,7 +117,12 @@ class Executor:
         if call.name in _CONVERSIONS and not is_unknown(device):
             result = moves.detached_from_data(result, device)  # type: ignore[arg-type]
         results = tensors_in((result,))
-        fresh = self._label(call, results, device, labels, bool(pinned))
+        if homes is None or len(homes) != len(results):
+            fresh = self._label(call, results, device, labels, bool(pinned))
+        else:
+            fresh = any(
+                [self._label(call, [one], home, labels, False) for one, home in zip(results, homes, strict=True)]
+            )
         self._follow_aliases(call, operands, labels, is_view=bool(results) and not fresh)
         if on_gpu and self._meter is not None:
             self._meter(call, operands, results)
@@ -126,20 +134,23 @@ class Executor:
             given = self._driver.default_device
         return self._driver.resolve(parse_device(given)) if isinstance(given, (str, int, torch.device)) else None
 
-    def _inferred(self, call: Call, operands: list[Tensor], labels: list[Label | None]) -> torch.device | None:
+    def _inferred(
+        self, call: Call, operands: list[Tensor], labels: list[Label | None]
+    ) -> tuple[Home, list[Home] | None]:
+        """Where the call runs, and where each result is if they may be on several devices."""
         if call.name in _CONVERSIONS:
             # A list of scalars is read to the host; a tensor keeps its device.
             data = call.argument(1, "values") if call.name.startswith("sparse") else call.argument(0, "data")
-            return device_of(data) if isinstance(data, Tensor) else HOST
+            return device_of(data) if isinstance(data, Tensor) else HOST, None
         if all(label is None or label.device is HOST for label in labels):
             inputs = labels[:-1] if len(labels) > 1 and call.kwargs.get("out") is operands[-1] else labels
-            return None if None in inputs else HOST
+            return None if None in inputs else HOST, None
         placement = place(call, operands, device_of)
         if placement.error is not None and not self._tolerates(call, placement):
             refuse(placement.error)
         if self._driver.is_in_bad_fork():
             refuse(AcceleratorError("CUDA error: initialization error"))
-        return HOST if placement.device == HOST else placement.device
+        return HOST if placement.device == HOST else placement.device, placement.each_result
 
     def _tolerates(self, call: Call, placement: Placement) -> bool:
         return False

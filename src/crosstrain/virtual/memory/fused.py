@@ -39,14 +39,15 @@ def attention(call: Call) -> Needs:
 
 
 def recurrent(call: Call) -> Needs:
-    """cuDNN keeps every gate and state of every step, and has as much again of the gates for their gradients."""
+    """cuDNN keeps every gate and state of every step, and works in about half as much again."""
     sequence = call.tensors()[0]
     is_packed = isinstance(call.argument(3, "params"), (list, tuple))
     state = tensors_in([call.args[1 + is_packed]])[-1]
-    gates = {"lstm": 4, "gru": 3}.get(call.name, 1)
+    # A GRU keeps its three gates twice: from the input, and from the state.
+    kept, passing = {"lstm": (6, 3), "gru": (7, 3)}.get(call.name, (3, 1))
     layers = state.size(0) * state.size(2) * (sequence.numel() // sequence.size(-1)) * sequence.element_size()
     weights = sum(weight.nbytes for weight in call.args[2 + is_packed])
-    return Needs(kept=(gates + 2) * layers, forward=gates * layers + weights, backward=gates * layers + weights)
+    return Needs(kept=kept * layers, forward=passing * layers + weights, backward=passing * layers + weights)
 
 
 def norm(call: Call) -> Needs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -11,14 +10,14 @@ import torch
 from torch import Tensor
 
 from crosstrain.findings.memory import Kind
-from crosstrain.hooks import autograd, ddp, dispatch
+from crosstrain.hooks import autograd, dispatch
 from crosstrain.hooks.calls import Call, tensors_in
 from crosstrain.hooks.events import listen
 from crosstrain.hooks.optimizers import Stepped, Stepping
 from crosstrain.hooks.patching import Patches
 from crosstrain.targets.cards import MIB
 from crosstrain.virtual import memory
-from crosstrain.virtual.labels import read_label, storage_of
+from crosstrain.virtual.labels import storage_of
 from crosstrain.virtual.memory import fused
 from crosstrain.virtual.memory.kernels import Counter
 
@@ -28,7 +27,6 @@ _STEPS_OF_SMALL_MODEL = 3
 
 counter: Counter | None = None
 _casts: dict[object, tuple[Tensor, int, Tensor]] = {}
-_buckets: weakref.WeakKeyDictionary[Any, Tensor] = weakref.WeakKeyDictionary()
 
 
 def install(patches: Patches, run: dispatch.RunKernel | None = None) -> None:
@@ -63,7 +61,6 @@ def install(patches: Patches, run: dispatch.RunKernel | None = None) -> None:
     patches.on_undo(listen(Stepping, stepping))
     patches.on_undo(listen(Stepped, stepped))
     patches.on_undo(listen(autograd.Differentiating, backward))
-    patches.on_undo(listen(ddp.Wrapped, _count_buckets))
     patches.replace("torch:clear_autocast_cache", _clearing_casts)
 
 
@@ -133,15 +130,3 @@ def _classify(values: list[Any], kind: Kind) -> None:
         for tensor in tensors_in(values):
             if block := memory.block_of(storage_of(tensor)):
                 block.reclassify(kind)
-
-
-def _count_buckets(event: ddp.Wrapped) -> None:
-    """The reducer has a flat copy of the gradients, unless they are views of it."""
-    weights = [weight for weight in event.wrapper.parameters() if weight.requires_grad]
-    label = read_label(weights[0]) if weights else None
-    if label and label.device.type != "cpu" and not getattr(event.wrapper, "gradient_as_bucket_view", False):
-        size = sum(weight.nbytes for weight in weights)
-        with torch._C.DisableTorchFunction():
-            buckets = memory.stand_in(memory.ledger_of(label.device.index), size)
-        _classify([buckets], "gradients")
-        _buckets[event.wrapper] = buckets

@@ -27,7 +27,10 @@ _ON_THE_HOST = tables.sets(_ROWS, "on_the_host")
 _NONE: frozenset[str] = frozenset()
 # Their first tensor decides where the result is; others are numbers, or are copied in.
 _FOLLOW_THE_FIRST = frozenset(
-    {"new", "_has_compatible_shallow_copy_type", "_nested_view_from_jagged", "is_same_size", "result_type"}
+    """
+    _has_compatible_shallow_copy_type _nested_view_from_jagged bernoulli bernoulli_ is_same_size new pad_sequence
+    result_type
+    """.split()
 )
 
 
@@ -152,6 +155,7 @@ _SPECIAL: dict[str, Callable[[Call, DeviceOf], Placement]] = {
     **dict.fromkeys(("__setitem__", "index_put", "index_put_", "_index_put_impl_"), subscripts.write),
     **dict.fromkeys(("broadcast_tensors", "atleast_1d", "atleast_2d", "atleast_3d"), _each_on_its_own),
     **dict.fromkeys(_FOLLOW_THE_FIRST, _follow_the_first),
+    **dict.fromkeys(("linspace", "logspace"), lambda call, device_of: Placement(HOST)),
     "meshgrid": _grid,
     "diff": _difference,
     "grad=": _gradient,
