@@ -120,9 +120,8 @@ class Executor:
         if homes is None or len(homes) != len(results):
             fresh = self._label(call, results, device, labels, bool(pinned))
         else:
-            fresh = any(
-                [self._label(call, [one], home, labels, False) for one, home in zip(results, homes, strict=True)]
-            )
+            pairs = zip(results, homes, strict=True)
+            fresh = sum(self._label(call, [one], home, labels, False) for one, home in pairs) > 0
         self._follow_aliases(call, operands, labels, is_view=bool(results) and not fresh)
         if on_gpu and self._meter is not None:
             self._meter(call, operands, results)
