@@ -102,7 +102,7 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
         plain = (Tensor, nn.Parameter)
 
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-            result = original.__func__(cls, *args, **kwargs)
+            result = original.__get__(None, cls)(*args, **kwargs)
             outputs = result if isinstance(result, tuple) else (result,)
             for output in outputs:
                 if isinstance(output, Tensor) and hasattr(output.grad_fn, "_forward_cls"):

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from crosstrain.nn import _cuda_batch_norm
-
 
 # Not a subclass of torch's class, which `DistributedDataParallel` refuses on the CPU.
 class SyncBatchNorm(_BatchNorm):
@@ -74,8 +72,6 @@ def normalise_across_ranks(norm: Any, input: Tensor) -> Tensor:
     norm._check_input_dim(input)
     if input.size(1) != norm.num_features and (norm.affine or norm.track_running_stats):
         raise ValueError(f"expected {norm.num_features} channels (got input of size {tuple(input.shape)})")
-    if _cuda_batch_norm.has_kernels(input):
-        return _cuda_batch_norm.normalise(norm, input)
     with torch.no_grad():
         mean, variance, count = _statistics(input.detach(), norm.process_group)
         # Reading the count waits for the device, so only a rank with next to no values does it.
