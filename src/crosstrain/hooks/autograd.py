@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -100,9 +101,11 @@ def install(patches: Patches, mark: Mark, adopt: Adopt) -> None:
 
     def function_apply(original: Any) -> Any:
         plain = (Tensor, nn.Parameter)
+        # A class method that is written in Python up to torch 2.13, and in C++ after.
+        unbound = inspect.getattr_static(original.__self__, "apply")
 
         def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-            result = original.__get__(None, cls)(*args, **kwargs)
+            result = unbound.__get__(None, cls)(*args, **kwargs)
             outputs = result if isinstance(result, tuple) else (result,)
             for output in outputs:
                 if isinstance(output, Tensor) and hasattr(output.grad_fn, "_forward_cls"):
