@@ -22,7 +22,7 @@ print('{"not": "the report"}', counts)
 def test_the_readme_shows_the_demos_real_report():
     ended = crosstrain(ROOT, "check", DEMO)
     report = ended.stdout[ended.stdout.index("error[") :]
-    assert (ended.returncode, report.count("error[")) == (1, 3)
+    assert (ended.returncode, report.count("error["), report.count("warning[")) == (1, 3, 0)
     shown = re.search(r"\$ crosstrain check .*\n((?:.*\n)*?)\$ ", (ROOT / "README.md").read_text())[1]
     assert "fail: 3 errors" in shown
     # Python 3.10 has no columns.

@@ -167,7 +167,7 @@ def test_every_fault_is_found_at_its_line_in_one_run(checked):
         ("missing-kernel", "none of the attention backends that are enabled takes float32"),
         ("dtype-mismatch", "`layer_norm` mixes a float32 tensor with a float16 tensor"),
         ("half-overflow", "`masked_fill` is given a number beyond float16's limit of 65504"),
-        ("index-out-of-range", "`nll_loss` trips a device-side assert: label 8 is outside 8 classes"),
+        ("index-out-of-range", "`nll_loss` trips a device-side assert: label 8 is outside 4 classes"),
         ("rnn-state-layout", "cuDNN's `gru` refuses a hidden state that is not contiguous"),
         ("second-derivative", "CUDA's `gru` has no second derivative"),
         ("device-mismatch", "`backward` mixes a cuda:0 tensor with a cpu tensor"),

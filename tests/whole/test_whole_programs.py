@@ -23,7 +23,7 @@ def printed(ended, mark):
     ("name", "where", "words"),
     [
         ("ipu_digits", ("--target", "ipu"), ["as `datamodule`", "`validation_epoch_end`", "no validation loader"]),
-        ("hpu_text_encoder", ("--target", "hpu"), ["with a cpu tensor", "load_habana_module"]),
+        ("hpu_text_encoder", ("--target", "hpu"), ["with a cpu tensor", "`mul` mixes"]),
         ("dp_recommender", ("--devices", "2"), ["updates a metric", "from_argparse_args", "by position", "`task`"]),
         ("ragged_ontology_tagger", (), ["items, sample", "post_init", "add_argparse_args", "torchmetrics.F1"]),
         (

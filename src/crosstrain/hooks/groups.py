@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import inspect
 import sys
+import time
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +20,7 @@ from crosstrain.hooks.patching import Patches
 from crosstrain.targets.backends import BACKENDS, backend_of
 
 C10D = "torch.distributed.distributed_c10d"
+_DEFAULT_BACKENDS = {backend.device: backend.name for backend in BACKENDS.values()}
 
 
 @dataclass
@@ -91,6 +94,8 @@ def install(patches: Patches, machine: Machine) -> None:
     patches.replace(f"{C10D}:ProcessGroup._get_backend", _serve_every_device)
     if machine.is_virtual:
         patches.replace(f"{C10D}:ProcessGroup._device_types", _claim_devices)
+        # Gaudi's and XLA's packages add theirs.
+        patches.replace(f"{C10D}:Backend.default_device_backend_map", lambda known: known | _DEFAULT_BACKENDS)
         patches.replace("torch.distributed:is_nccl_available", lambda _: lambda: machine.device() == "cuda")
 
 
@@ -161,10 +166,17 @@ def _form(machine: Machine, original: Callable[..., Any]) -> Callable[..., Any]:
             known = sys.modules[C10D]._world
             known.pg_map[process_group], known.pg_backend_config[process_group] = (asked, store), _spell(backends)
         _groups[name] = group
+        if group.is_world:
+            atexit.register(_let_gloo_finish)
         emit(Formed(group))
         return process_group, store
 
     return _with_arguments(original, new_process_group)
+
+
+def _let_gloo_finish() -> None:
+    """Its threads need the GIL to drop their last tensors, and abort the process if Python is shutting down by then."""
+    time.sleep(0.05)
 
 
 def _by_device(backend: str, device: str) -> dict[str, str]:

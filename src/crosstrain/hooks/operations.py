@@ -109,6 +109,8 @@ def attempt(call: Call, execute: Execute) -> Any:
         del failure
         if remedy is None:
             raise
+        # Its frames hold the operands, and some hold the error too: a cycle that would keep every step's tensors.
+        error.__traceback__ = None
     emit(Intervened())
     _thread.remedies += 1
     try:

@@ -85,6 +85,9 @@ def _program(cell: Cell, variables: ModuleType, environment: dict[str, str]) -> 
     os.setsid()
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     atexit._clear()
+    # An earlier cell's error would be taken for the one that ended this.
+    for name in ("last_exc", "last_type", "last_value", "last_traceback"):
+        vars(sys).pop(name, None)
     repairs.disable()
     os.environ.update(environment)
     files = inheritance.let_go()

@@ -9,6 +9,7 @@ Keep `loss.item()` or `output.detach().cpu()`, and evaluate under `torch.no_grad
 
 from __future__ import annotations
 
+import gc
 import itertools
 import weakref
 from collections import Counter, deque
@@ -40,6 +41,7 @@ class _Graph:
 def watch(inspector: Inspector) -> None:
     graphs: weakref.WeakSet[_Graph] = weakref.WeakSet()
     by_pass: weakref.WeakKeyDictionary[Pass, _Trend] = weakref.WeakKeyDictionary()
+    reported: set[Site | None] = set()
     by_step = _Trend()
     steps, latest_length = 0, None
 
@@ -49,11 +51,18 @@ def watch(inspector: Inspector) -> None:
                 graphs.add(graph := _Graph(steps, label.site or user_site()))
                 loss.grad_fn.metadata["crosstrain"] = graph
 
+    def keeping_sites() -> list[Site | None]:
+        kept = Counter(site for site, _ in {(graph.site, graph.step) for graph in graphs})
+        return [site for site, count in kept.items() if count > _TURNS and site not in reported]
+
     def stepped(_event: Stepped) -> None:
         nonlocal steps
         steps += 1
-        for site in {graph.site for graph in graphs} if len(graphs) > _TURNS else ():
-            if len({graph.step for graph in graphs if graph.site == site}) > _TURNS:
+        if keeping_sites():
+            # A graph that only a cycle holds is freed in time.
+            gc.collect()
+            for site in keeping_sites():
+                reported.add(site)
                 inspector.report(_RULE, Fault(lambda: _kept_graph(site), variant=site, severity="warning"))  # noqa: B023
         if latest_length is None:
             look(by_step, _STEPS_OF_UNKNOWN_RUN)

@@ -41,6 +41,12 @@ def functions(driver: Driver, random: RandomStreams) -> dict[str, Any]:
         finally:
             driver.restore(previous)
 
+    def manual_seed(seed: int) -> None:
+        random.manual_seed(int(seed))
+
+    def set_rng_state(new_state: Any, device: Any = None) -> None:
+        random.set_state(new_state)
+
     properties = types.SimpleNamespace(name=name, total_memory=total, has_fp16=True, has_fp64=True)
     allocated = ("memory_allocated", "memory_reserved", "current_allocated_memory", "driver_allocated_memory")
     everything = {
@@ -66,14 +72,14 @@ def functions(driver: Driver, random: RandomStreams) -> dict[str, Any]:
         "memory_stats": lambda device=None: _flat(memory.statistics(index_of(device))),
         "reset_peak_memory_stats": lambda device=None: memory.reset_peak(index_of(device)),
         "reset_accumulated_memory_stats": lambda device=None: memory.reset_totals(index_of(device)),
-        "manual_seed": lambda seed: random.manual_seed(int(seed)),
-        "manual_seed_all": lambda seed: random.manual_seed(int(seed)),
-        "seed": lambda: random.seed(),
+        "manual_seed": manual_seed,
+        "manual_seed_all": manual_seed,
+        "seed": lambda: manual_seed(random.seed()),
         "initial_seed": lambda: random.initial_seed(),
         "get_rng_state": lambda device=None: random.get_state(),
         "get_rng_state_all": lambda: [random.get_state()] * driver.count(),
-        "set_rng_state": lambda new_state, device=None: random.set_state(new_state),
-        "set_rng_state_all": lambda new_states: random.set_state(next(iter(new_states))),
+        "set_rng_state": set_rng_state,
+        "set_rng_state_all": lambda new_states: set_rng_state(next(iter(new_states))),
         "Stream": streams.Stream,
         "Event": streams.Event,
         "stream": lambda stream: stream or contextlib.nullcontext(),

@@ -107,15 +107,17 @@ class RandomStreams(_Real):
         mark(state, HOST, "get_state")
         return state
 
-    def set_state(self, state: Tensor) -> None:
+    def set_state(self, state: Tensor) -> RandomStreams:
         require_host_state(state)
         self._own, self._unsettled = _Real().set_state(state), True
+        return self
 
-    def manual_seed(self, seed: int) -> None:
+    def manual_seed(self, seed: int) -> RandomStreams:
         self._own, self._unsettled = _Real().manual_seed(seed), True
+        return self
 
-    def seed(self) -> None:
-        self.manual_seed(_Real().seed())
+    def seed(self) -> int:
+        return self.manual_seed(_Real().seed()).initial_seed()
 
     def initial_seed(self) -> int:
         return (self._own or torch.default_generator).initial_seed()
