@@ -58,6 +58,28 @@ for step in range(1000):
     learn(net(rows.cuda() + rank))
 dist.destroy_process_group()
 """,
+    "tensor parallel": """
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, randn
+from torch.distributed.tensor.parallel import loss_parallel
+mesh = init_device_mesh("cuda", (2,))
+drawn = randn(2, 4, device_mesh=mesh, placements=[Shard(0)])
+assert torch.equal(drawn, drawn) and not torch.equal(*drawn.full_tensor())
+shared = randn(4, device_mesh=mesh, placements=[Replicate()]).to_local()
+total = shared.clone()
+dist.all_reduce(total)
+assert torch.equal(total, 2 * shared)
+heads = distribute_tensor(torch.randn(2, 4, 8, 16), mesh, [Shard(1)]).requires_grad_()
+torch.nn.functional.scaled_dot_product_attention(heads, heads, heads, is_causal=True).sum().backward()
+logits = distribute_tensor(torch.randn(5, 4), mesh, [Shard(0)]).requires_grad_()
+logits.redistribute(placements=[Shard(1)]).sum().backward()
+assert logits.grad.is_cuda
+with loss_parallel():
+    classes = logits.redistribute(placements=[Shard(1)])
+    torch.nn.functional.cross_entropy(classes, torch.zeros(5).long().cuda()).backward()
+torch.optim.Adam([heads, logits]).step()
+dist.destroy_process_group()
+""",
 }
 
 

@@ -129,6 +129,9 @@ class Executor:
 
     def _requested(self, call: Call, operands: list[Tensor]) -> torch.device | None:
         given = call.kwargs.get("device")
+        if given == HOST and isinstance(call.func, torch._ops.OpOverload) and torch._C._current_graph_task_id() >= 0:
+            # Autograd asks a subclass for "the same device", and sees the host there.
+            return None
         if given is None and self._driver.default_device and not operands and call.func in _device_constructors():
             given = self._driver.default_device
         return self._driver.resolve(parse_device(given)) if isinstance(given, (str, int, torch.device)) else None

@@ -34,6 +34,7 @@ from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams, generator_class, require_host_state
 from crosstrain.virtual.labels import assume_unknown_is, mark, mark_if_unknown
 from crosstrain.virtual.others.executor import OtherExecutor
+from crosstrain.virtual.ranks import sharded
 from crosstrain.virtual.refusals import Approximated
 from crosstrain.virtual.work import Meter
 
@@ -74,6 +75,7 @@ def install(
     compilers.install(patches, lambda what: emit(Approximated(what)))
     profilers.install(patches, lambda what: emit(Approximated(what)))
     mixed_precision.install(patches)
+    sharded.install(patches)
     if target.replaces_parameters:
         conversions.install(patches)
     executor = (Executor if target.kind == "cuda" else OtherExecutor)(driver, random, meter)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.backends import cuda
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from crosstrain.hooks.calls import Call
 from crosstrain.virtual.kernels import wide
@@ -55,5 +56,16 @@ def _is_surely_fused(call: Call) -> bool:
 
 
 def _compute(call: Call) -> Any:
+    if hasattr(call.argument(0, "query"), "device_mesh"):
+        return _compute_sharded(call)
     kinds = {call.argument(position, name).dtype for position, name in enumerate(("query", "key", "value"))}
     return wide.run(call, kinds.pop()) if len(kinds) == 1 and kinds <= wide.NARROW else call.run()
+
+
+def _compute_sharded(call: Call) -> Any:
+    """DTensor can shard CUDA's fused kernels and plain products, but not the CPU's fused kernel."""
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    # The causal mask is made as a plain tensor.
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():
+        return call.run()

@@ -1,0 +1,46 @@
+"""What DTensor needs from a device in the middle of an operation, where the virtual one is out of sight."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from crosstrain.hooks.operations import is_watching
+from crosstrain.hooks.patching import Patches
+
+
+class _ShardSeeds:
+    """In place of torch's tracker, which steps a GPU's Philox state.
+
+    Ranks that hold the same shard draw the same numbers, and ranks that hold different shards do not.
+    """
+
+    def __init__(self) -> None:
+        self.distribute_region_enabled = True
+        self._draws = itertools.count()
+
+    @contextlib.contextmanager
+    def _distribute_region(self, spec: Any, generator: torch.Generator | None = None) -> Iterator[None]:
+        places = zip(spec.mesh.get_coordinate(), spec.placements, strict=True)
+        shard = [index for index, placement in places if not (placement.is_replicate() or placement.is_partial())]
+        host = torch.default_generator
+        state = host.get_state()
+        # No rank's own seed takes part, since torch would have given every rank the first one's.
+        host.manual_seed(hash((next(self._draws), *shard)) % 2**32)
+        try:
+            yield
+        finally:
+            host.set_state(state)
+
+
+def _host_within_operations(original: property) -> property:
+    return property(lambda mesh: original.__get__(mesh) if is_watching() else "cpu")
+
+
+def install(patches: Patches) -> None:
+    patches.replace("torch.distributed.device_mesh:DeviceMesh.device_type", _host_within_operations)
+    patches.provide("torch.distributed.tensor._random", {"_rng_tracker": _ShardSeeds()})
