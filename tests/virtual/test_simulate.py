@@ -58,3 +58,15 @@ def test_leaving_undoes_every_patch_even_after_an_error():
 def test_bad_arguments_are_named(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         crosstrain.simulate(*arguments)
+
+
+@pytest.mark.parametrize("wait", [torch.Tensor.item, torch.Tensor.cpu, torch.bincount, torch.unique])
+def test_sync_debug_mode_refuses_waits_and_ends_with_the_block(wait):
+    with crosstrain.simulate("cuda"):
+        one = torch.ones(1, dtype=torch.long, device="cuda")
+        torch.cuda.set_sync_debug_mode("error")
+        (one + one).to("cpu", non_blocking=True)
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            wait(one)
+    with crosstrain.simulate("cuda"):
+        assert torch.cuda.get_sync_debug_mode() == 0

@@ -16,6 +16,7 @@ from crosstrain.targets import MOST_DEVICES, cuda
 from crosstrain.virtual import memory, streams
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.generators import RandomStreams
+from crosstrain.virtual.kernels import waits
 from crosstrain.virtual.refusals import cannot_simulate
 
 StandIns = dict[str, dict[str, Any]]
@@ -23,7 +24,7 @@ StandIns = dict[str, dict[str, Any]]
 
 # Calls that only tune, flush or annotate the real device.
 _WITHOUT_EFFECT = """
-    _cuda_ipc_collect _cuda_set_sync_debug_mode _cuda_sleep
+    _cuda_ipc_collect _cuda_sleep
     _cuda_clearCublasWorkspaces _cuda_record_memory_history _cuda_record_memory_history_legacy _host_emptyCache
     _cuda_cudaCachingAllocator_set_allocator_settings
 """.split()
@@ -114,6 +115,8 @@ def device_calls(driver: Driver, random: RandomStreams) -> StandIns:
             **{name: always(None) for name in _WITHOUT_EFFECT},
             "_cuda_getDevice": lambda: driver.current(),
             "_cuda_synchronize": lambda: driver.synchronize(),
+            "_cuda_set_sync_debug_mode": lambda level: waits.set_level(level),
+            "_cuda_get_sync_debug_mode": lambda: waits.level,
             "_cuda_setDevice": set_device,
             "_cuda_canDeviceAccessPeer": lambda device, peer: device != peer,
             "_cuda_getAllocatorBackend": always("native"),

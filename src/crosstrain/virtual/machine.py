@@ -32,6 +32,7 @@ from crosstrain.virtual import absent, attributes, cuda_api, device_api, legacy,
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams, generator_class, require_host_state
+from crosstrain.virtual.kernels import waits
 from crosstrain.virtual.labels import assume_unknown_is, mark, mark_if_unknown
 from crosstrain.virtual.others.executor import OtherExecutor
 from crosstrain.virtual.ranks import sharded
@@ -53,6 +54,7 @@ def install(
     random = RandomStreams()
     patches.on_undo(_forget_driver)
     patches.on_undo(memory.ledgers.clear)
+    patches.on_undo(lambda: waits.set_level(0))
 
     if target.kind == "cuda":
         stand_ins.provide(patches, cuda_api.device_calls(driver, random))

@@ -13,6 +13,7 @@ from crosstrain.findings.sites import Site, direct_user_site
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.requests import HOST
 from crosstrain.virtual import aliases
+from crosstrain.virtual.kernels import waits
 from crosstrain.virtual.labels import is_unknown, label_of, mark, storage_of
 from crosstrain.virtual.refusals import refuse
 
@@ -36,6 +37,8 @@ def move(to: Call, device: torch.device) -> Any:
         if not shared and (label := mark(result, device, "to")) and device is HOST:
             label.descend_from([source])
         return result
+    if waits.level and source and HOST in (source.device, device) and not to.kwargs.get("non_blocking"):
+        waits.report()
     result = _copy(to) if shared else result
     label = mark(result, device, "to", moved=True)
     if result.grad_fn is not None:

@@ -19,6 +19,7 @@ from crosstrain.virtual.kernels import (
     overflow,
     recurrent,
     saving,
+    waits,
     wide,
 )
 from crosstrain.virtual.memory import fused, modelling
@@ -43,6 +44,8 @@ _RECOVERIES = (asserts.recover, overflow.recover, dtypes.recover)
 
 
 def run(call: Call) -> Any:
+    if waits.level:
+        waits.check(call)
     return saving.run(call, _run) if saving.innermost_hooks() else _run(call)
 
 

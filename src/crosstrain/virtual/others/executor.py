@@ -21,6 +21,7 @@ from crosstrain.hooks.requests import HOST
 from crosstrain.virtual.driver import Driver
 from crosstrain.virtual.executor import Executor
 from crosstrain.virtual.generators import RandomStreams
+from crosstrain.virtual.kernels.waits import READS
 from crosstrain.virtual.labels import device_of
 from crosstrain.virtual.others import graphs, precision, tracing
 from crosstrain.virtual.others.events import (
@@ -38,7 +39,6 @@ from crosstrain.virtual.refusals import refuse
 from crosstrain.virtual.work import Meter
 
 _IN_PLACE = re.compile("^__i")
-_READS = frozenset("item tolist __bool__ __int__ __float__ __complex__ __index__ is_nonzero equal allclose".split())
 
 
 class OtherExecutor(Executor):
@@ -108,7 +108,7 @@ class OtherExecutor(Executor):
             emit(ValueRead(call, self.graph.read(call)))
 
     def _run_kernel(self, call: Call) -> Any:
-        if call.name in _READS:
+        if call.name in READS:
             self._read(call)
             return call.run()
         call = precision.autocast(call, self._kind)
