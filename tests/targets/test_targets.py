@@ -91,3 +91,16 @@ def test_poptorch_trains_as_one_large_batch_would(tmp_path):
     """
     ended = run(tmp_path, source, "--target", "cpu")
     assert ended.stdout == "True\n", ended.stderr
+
+
+def test_xla_falls_back_for_a_mask_but_not_for_attention(tmp_path):
+    source = """
+        import torch, torch_xla
+        layer = torch.nn.TransformerEncoderLayer(4, 2, 8).to("xla")
+        for step in range(4):
+            values = layer(torch.rand(3, 2, 4).to("xla"))
+            values[values > -99]  # finds: cpu-fallback
+            torch_xla.sync()
+    """
+    checked = check(tmp_path, source, "--target", "xla")
+    assert {found for found in checked.found if "cpu-fallback" in found} == set(checked.marked)

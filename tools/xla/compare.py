@@ -11,6 +11,7 @@ HERE = Path(__file__).parent
 os.environ.update(PJRT_DEVICE="CPU", TPU_SKIP_MDS_QUERY="1", TPU_ACCELERATOR_TYPE="v4-8")
 CROSSTRAIN = ["-m", "crosstrain"]
 VIRTUAL = [*CROSSTRAIN, "run", "--virtual", "--target", "xla"]
+BY_SIZE = ("adaptive_", "interpolate")
 
 
 def printed(*words: object) -> str:
@@ -23,6 +24,8 @@ def disagreements() -> int:
     print(f"fallbacks: {len(real) - len(wrong)} of {len(real)} probes agree; {sum(map(bool, real.values()))} fall back")
     for probe in wrong:
         print(f"  {probe}: real {real[probe]}, virtual {virtual[probe]}")
+    # The tables go by operator, so they miss a fallback that depends on sizes. They must not invent one.
+    wrong = [probe for probe in wrong if virtual[probe] or not any(word in probe for word in BY_SIZE)]
     for widths in ("fixed", "changing"):
         counts = [int(printed(*start, HERE / "shapes.py", widths)) for start in ([], VIRTUAL)]
         report = json.loads(

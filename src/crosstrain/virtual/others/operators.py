@@ -19,7 +19,7 @@ _WORST_FIRST: tuple[Status, ...] = ("unsupported", "fallback", "unknown", "nativ
 # Memory management, which every backend has under some name.
 _EVERYWHERE = """
     _local_scalar_dense _to_copy _unsafe_view copy empty empty_like empty_strided fill lift_fresh new_empty resize set
-    zero zeros ones full scalar_tensor record_stream is_same_size
+    zero zeros ones full scalar_tensor record_stream is_same_size equal
 """.split()
 # The CPU's own choice of kernel. A device takes another path, through operators that it has.
 _CPU_PATHS = (
@@ -40,6 +40,11 @@ def _base(name: str) -> str:
     return name if name.endswith("__") else name.removesuffix("_")
 
 
+def _composite_key(kernel: torch._ops.OpOverload) -> DispatchKey | None:
+    keys = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeImplicitAutograd)
+    return next(filter(kernel.has_kernel_for_dispatch_key, keys), None)
+
+
 class Operators:
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -48,12 +53,13 @@ class Operators:
 
     def run(self, call: Call, compute: Callable[[Call], Any], check: Callable[[Support], None]) -> tuple[Any, Support]:
         """`check` is given each kernel's support before that kernel runs, and may raise."""
-        signature = (call.func, *map(_kind_of, call.args), *((k, _kind_of(v)) for k, v in call.kwargs.items()))
+        keywords = [(name, _kind_of(value)) for name, value in call.kwargs.items()]
+        signature = (call.func, torch.is_grad_enabled(), *map(_kind_of, call.args), *keywords)
         if (support := self._known.get(signature)) is not None:
             check(support)
             return compute(call), support
         if (support := self.listed(call.name, call.tensors())) and self._target.unlisted != "native":
-            check(support)
+            check(support := self._with_gradient(support, call.tensors()))
             result = compute(call)
         else:
             with _Tracer(self, check) as tracer:
@@ -81,17 +87,21 @@ class Operators:
             return Support("native", name)
         if name in _EVERYWHERE:
             return Support("native", name)
+        if name == "index" and any(index.dtype == torch.bool for index in operands[1:]):
+            # A mask is turned into positions first.
+            name = "nonzero"
         if support := self.listed(name, operands):
             return self._with_gradient(support, operands)
-        if kernel.has_kernel_for_dispatch_key(DispatchKey.CompositeExplicitAutograd):
+        if _composite_key(kernel) is not None:
             return None
         if name.startswith("_fused_") and self._target.unlisted == "fallback":
             return Support("unknown", name)
         return self._with_gradient(Support(self._target.unlisted, name), operands)
 
     def _with_gradient(self, forward: Support, operands: list[Tensor]) -> Support:
-        row = self._rows.get(name := f"{forward.operator}_backward")
-        if forward.status == "native" and row and row["status"] != "native" and any(t.requires_grad for t in operands):
+        row = self._rows.get(name := forward.operator.removesuffix("_forward") + "_backward")
+        has_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+        if forward.status == "native" and row and row["status"] != "native" and has_gradient:
             return Support(row["status"], name, is_gradient=True)  # type: ignore[arg-type]
         return forward
 
@@ -128,5 +138,5 @@ class _Tracer(TorchDispatchMode):
             self._check(support)
         elif not kinds:
             with self:
-                return func._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **(kwargs or {}))
+                return func._op_dk(_composite_key(func), *args, **(kwargs or {}))
         return run()
