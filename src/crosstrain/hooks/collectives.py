@@ -89,7 +89,7 @@ def _describe(kind: str, name: str, group: Group, args: tuple[Any, ...], named: 
     if name == "alltoall_base_":
         gives, expects = _parts(args[1], args[4], size), _parts(args[0], args[3], size)
     position = next((named[key] for key in ("root_rank", "src", "dst") if key in named), None)
-    reduction = torch.distributed.ReduceOp.RedOpType(named["reduce_op"].op()).name if "reduce_op" in named else None
+    reduction = exchanges.reduction_name(named["reduce_op"]) if "reduce_op" in named else None
     return Collective(
         group,
         kind,

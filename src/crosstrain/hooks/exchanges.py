@@ -38,6 +38,7 @@ class Exchanging:
 
 class _Thread(threading.local):
     deferred: list[Callable[[], None]] | None = None
+    options: Any = None
 
 
 _thread = _Thread()
@@ -58,6 +59,14 @@ def wait_when_asked(wait: Callable[[], None], at_once: bool) -> None:
         _thread.deferred.append(wait)
 
 
+def reduction_name(boxed: Any) -> str:
+    """Of a `ReduceOp` as the dispatcher holds it."""
+    if hasattr(boxed, "op"):
+        return str(torch.distributed.ReduceOp.RedOpType(boxed.op()).name)
+    # torch 2.9 cannot open the box, so only what Python asked for is known.
+    return str(_thread.options.reduceOp.op.name) if hasattr(_thread.options, "reduceOp") else "SUM"
+
+
 def _as_operation(method: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def operation(self: Any, *args: Any, **kwargs: Any) -> Any:
         group = group_of(self)
@@ -69,6 +78,7 @@ def _as_operation(method: str, original: Callable[..., Any]) -> Callable[..., An
             is_async = all(getattr(value, "asyncOp", True) for value in (*args[-1:], *kwargs.values()))
             waits: list[Callable[[], None]] = []
             _thread.deferred = waits if is_async else None
+            _thread.options = kwargs.get("opts", args[-1] if args else None)
             try:
                 if method == "barrier" and group.is_stood_in:
                     options = torch.distributed.BarrierOptions()
@@ -77,7 +87,7 @@ def _as_operation(method: str, original: Callable[..., Any]) -> Callable[..., An
                 else:
                     work = original(self, *args, **kwargs)
             finally:
-                _thread.deferred = None
+                _thread.deferred = _thread.options = None
             if waits and work is not None:
                 _waits[work] = waits
             return work

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from crosstrain.hooks.calls import tensors_in
+from crosstrain.hooks.exchanges import reduction_name
 
 Proceed = Callable[..., Any]
 """Given a c10d operator and its arguments, hands them to gloo."""
@@ -21,11 +22,7 @@ def blocks(operator: Any, args: tuple[Any, ...]) -> bool:
 
 def _way(operator: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
     name = operator.__name__.partition(".")[0]
-    if (
-        name == "allreduce_"
-        and not args[0][0].is_floating_point()
-        and args[2].op() == int(torch.distributed.ReduceOp.AVG)  # type: ignore[call-overload]
-    ):
+    if name == "allreduce_" and not args[0][0].is_floating_point() and reduction_name(args[2]) == "AVG":
         return _average_integers
     return _WAYS.get(name)
 

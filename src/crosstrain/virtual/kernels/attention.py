@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.backends import cuda
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from crosstrain.hooks.calls import Call
 from crosstrain.virtual.kernels import wide
@@ -63,9 +62,15 @@ def _compute(call: Call) -> Any:
 
 
 def _compute_sharded(call: Call) -> Any:
-    """DTensor can shard CUDA's fused kernels and plain products, but not the CPU's fused kernel."""
-    from torch.distributed.tensor.experimental import implicit_replication
+    """DTensor cannot shard the CPU's fused kernel, so each rank computes its own samples or heads."""
+    from torch.distributed.tensor import DTensor, Replicate
 
-    # The causal mask is made as a plain tensor.
-    with sdpa_kernel(SDPBackend.MATH), implicit_replication():
-        return call.run()
+    query, key, value = (call.argument(position, name) for position, name in enumerate(("query", "key", "value")))
+    places = [place if place.is_shard() and place.dim < query.dim() - 2 else Replicate() for place in query.placements]
+    if isinstance(mask := call.argument(3, "attn_mask"), DTensor):
+        call = call.with_argument(3, "attn_mask", mask.expand(*query.shape[:-1], key.size(-2)))
+    local = _compute(
+        call.with_tensors(lambda t: t.redistribute(placements=places).to_local() if isinstance(t, DTensor) else t)
+    )
+    whole = torch.empty(*query.shape[:-1], value.size(-1), device="meta")
+    return DTensor.from_local(local.contiguous(), query.device_mesh, places, shape=whole.shape, stride=whole.stride())

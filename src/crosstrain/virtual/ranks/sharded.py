@@ -37,10 +37,14 @@ class _ShardSeeds:
             host.set_state(state)
 
 
-def _host_within_operations(original: property) -> property:
-    return property(lambda mesh: original.__get__(mesh) if is_watching() else "cpu")
+def _device_type(mesh: Any) -> str:
+    # It is a plain attribute in torch 2.9, and private since.
+    return str(vars(mesh).get("device_type") or mesh._device_type) if is_watching() else "cpu"
 
 
 def install(patches: Patches) -> None:
-    patches.replace("torch.distributed.device_mesh:DeviceMesh.device_type", _host_within_operations)
+    device_type = property(_device_type, lambda mesh, kind: vars(mesh).update(device_type=kind))
+    patches.when_imported(
+        "torch.distributed.device_mesh", lambda module: patches.set(module.DeviceMesh, "device_type", device_type)
+    )
     patches.provide("torch.distributed.tensor._random", {"_rng_tracker": _ShardSeeds()})
