@@ -70,3 +70,21 @@ def test_sync_debug_mode_refuses_waits_and_ends_with_the_block(wait):
             wait(one)
     with crosstrain.simulate("cuda"):
         assert torch.cuda.get_sync_debug_mode() == 0
+
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, inner):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=inner.device, requires_grad=True)
+        wrapper.inner = inner
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, func, kinds, args, kwargs=None):
+        return func(*(arg.inner if isinstance(arg, cls) else arg for arg in args), **(kwargs or {}))
+
+
+def test_a_wrapper_subclass_takes_part_in_autograd_without_a_driver():
+    with crosstrain.simulate("cuda"):
+        wrapper = Wrapper(torch.full((2,), 3.0, device="cuda"))
+        (wrapper * wrapper).sum().backward()
+        assert wrapper.is_cuda and wrapper.grad.tolist() == [6, 6]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from crosstrain.hooks.operations import as_operation
 from crosstrain.hooks.patching import Patches
-from crosstrain.hooks.requests import HOST, LEGACY_TYPES, parse_legacy_type
+from crosstrain.hooks.requests import HOST, LEGACY_TYPES, parse_device, parse_legacy_type
 
 Made = Callable[[Tensor, str], object]
 """Is given a new host tensor and the name of what made it."""
@@ -96,3 +96,18 @@ def watch_borrowed_memory(patches: Patches, made: Made) -> None:
 
     patches.replace("torch:from_numpy", replace)
     patches.replace("torch:frombuffer", replace)
+
+
+def keep_wrappers_on_host(patches: Patches, kind: str, place: Callable[[Tensor, torch.device], object]) -> None:
+    """A subclass that wraps tensors names their device, and autograd would ask that device's real driver about it."""
+    original = Tensor._make_wrapper_subclass
+
+    def _make_wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        if device is None or (device := parse_device(device)).type != kind:
+            return original(*args, **kwargs, **({} if device is None else {"device": device}))
+        wrapper: Tensor = original(*args, **kwargs, device=HOST)
+        if not hasattr(wrapper, "__tensor_flatten__"):
+            place(wrapper, device)
+        return wrapper
+
+    patches.set(Tensor, "_make_wrapper_subclass", staticmethod(_make_wrapper_subclass))

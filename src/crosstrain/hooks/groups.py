@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from crosstrain.hooks.events import emit
+from crosstrain.hooks.operations import is_watching
 from crosstrain.hooks.patching import Patches
 from crosstrain.targets.backends import BACKENDS, backend_of
 
@@ -202,6 +203,9 @@ def _serve_every_device(original: Callable[[Any, Any], Any]) -> Callable[[Any, A
 def _claim_devices(original: property) -> property:
     def _device_types(self: Any) -> Any:
         group = group_of(self)
-        return list(map(torch.device, group.backends)) if group and group.is_stood_in else original.__get__(self)
+        if group and group.is_stood_in:
+            # In the middle of an operation only the host exists.
+            return list(map(torch.device, group.backends if is_watching() else ["cpu"]))
+        return original.__get__(self)
 
     return property(_device_types)

@@ -73,6 +73,9 @@ def install(
     constructors.replace_typed_constructors(patches, functools.partial(legacy.constructor, driver))
     constructors.watch_default_type(patches, driver.set_default_device)
     constructors.watch_borrowed_memory(patches, mark_if_unknown)
+    constructors.keep_wrappers_on_host(
+        patches, target.kind, lambda wrapper, device: mark(wrapper, driver.resolve(device), "wrapper")
+    )
     autograd.install(patches, attributes.place_of, attributes.adopt_gradient)
     compilers.install(patches, lambda what: emit(Approximated(what)))
     profilers.install(patches, lambda what: emit(Approximated(what)))

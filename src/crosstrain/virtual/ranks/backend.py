@@ -11,6 +11,7 @@ from torch import Tensor
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.exchanges import PREFIX, Exchanging
 from crosstrain.hooks.groups import Group
+from crosstrain.hooks.operations import is_watching
 from crosstrain.targets.backends import BACKENDS, Backend
 from crosstrain.virtual.labels import is_unknown, read_label
 from crosstrain.virtual.refusals import refuse
@@ -79,5 +80,6 @@ def _has_gaps(tensor: Tensor, method: str) -> bool:
 
 
 def refuse_as_hardware(event: Exchanging) -> None:
-    if event.group.is_stood_in and (found := objection(event.group, event.call)):
+    # What DTensor exchanges in the middle of an operation is on the host, whatever it would be on hardware.
+    if event.group.is_stood_in and is_watching() and (found := objection(event.group, event.call)):
         refuse(found.error)
