@@ -1,4 +1,4 @@
-"""SARIF, GitHub's annotations, and the action that asks for them."""
+"""SARIF, GitHub's annotations, the action that asks for them, and the pre-commit hook."""
 
 import json
 import subprocess
@@ -38,3 +38,12 @@ def test_the_action_annotates_and_gives_no_input_to_a_shell(tmp_path):
     assert "::ValueError: 100%25 {0} [a](b)%0Ahelp: " in finding
     assert "fail: 1 error" in verdict
     assert (ended.returncode, (tmp_path / "harmed").exists()) == (1, False)
+
+
+def test_the_hook_fails_a_commit_with_the_finding(tmp_path):
+    write(tmp_path, PROGRAM, "train.py")
+    [hook] = yaml.safe_load((Path(__file__).parents[2] / ".pre-commit-hooks.yaml").read_text())
+    command, *arguments = hook["entry"].split()
+    ended = crosstrain(tmp_path, *arguments, "train.py")
+    assert (command, hook["pass_filenames"], ended.returncode) == ("crosstrain", False, 1)
+    assert "error[program-error]" in ended.stdout

@@ -100,12 +100,12 @@ def watch_borrowed_memory(patches: Patches, made: Made) -> None:
 
 def keep_wrappers_on_host(patches: Patches, kind: str, place: Callable[[Tensor, torch.device], object]) -> None:
     """A subclass that wraps tensors names their device, and autograd would ask that device's real driver about it."""
-    original = Tensor._make_wrapper_subclass
+    original: Constructor = Tensor._make_wrapper_subclass
 
     def _make_wrapper_subclass(*args: Any, device: Any = None, **kwargs: Any) -> Tensor:
         if device is None or (device := parse_device(device)).type != kind:
             return original(*args, **kwargs, **({} if device is None else {"device": device}))
-        wrapper: Tensor = original(*args, **kwargs, device=HOST)
+        wrapper = original(*args, **kwargs, device=HOST)
         if not hasattr(wrapper, "__tensor_flatten__"):
             place(wrapper, device)
         return wrapper
