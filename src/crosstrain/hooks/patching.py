@@ -2,17 +2,32 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+Method = Callable[..., Any]
 Replacer = Callable[[Any], Any]
 """Given the original object, returns what takes its place."""
 
 _owned: set[tuple[int, str]] = set()
 _executed: set[str] = set()
+
+
+def around(method: Method) -> Callable[[Method], Method]:
+    """A replacer that calls `method(original, ...)`."""
+
+    def replace(original: Method) -> Method:
+        @functools.wraps(original)
+        def replacement(*args: Any, **kwargs: Any) -> Any:
+            return method(original, *args, **kwargs)
+
+        return replacement
+
+    return replace
 
 
 class Patches:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -11,9 +10,7 @@ from typing import Any, Protocol
 
 from crosstrain.hooks.events import listen
 from crosstrain.hooks.loaders import Fetched
-from crosstrain.hooks.patching import Patches
-
-Method = Callable[..., Any]
+from crosstrain.hooks.patching import Method, Patches, around
 
 
 class Pilot(Protocol):
@@ -43,19 +40,6 @@ def install(patches: Patches, fly: Fly) -> None:
         patches.replace_all(_Lightning(fly).replacements(package))
 
 
-def _around(method: Method) -> Callable[[Method], Method]:
-    """A replacer that calls `method(original, ...)`."""
-
-    def replace(original: Method) -> Method:
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return method(original, *args, **kwargs)
-
-        return replacement
-
-    return replace
-
-
 @contextlib.contextmanager
 def _skips() -> Iterator[list[int]]:
     """How many batches each loader skipped meanwhile."""
@@ -76,10 +60,10 @@ class _Transformers:
 
     def replacements(self) -> dict[str, Method]:
         return {
-            "transformers.trainer:Trainer._inner_training_loop": _around(self._train),
-            "transformers.trainer:Trainer.get_batch_samples": _around(self._fetch),
-            "transformers.trainer:Trainer.predict": _around(self._predict),
-            "transformers.trainer_callback:CallbackHandler.call_event": _around(self._call_event),
+            "transformers.trainer:Trainer._inner_training_loop": around(self._train),
+            "transformers.trainer:Trainer.get_batch_samples": around(self._fetch),
+            "transformers.trainer:Trainer.predict": around(self._predict),
+            "transformers.trainer_callback:CallbackHandler.call_event": around(self._call_event),
         }
 
     def _train(self, original: Method, *args: Any, **kwargs: Any) -> Any:
@@ -158,14 +142,14 @@ class _Lightning:
         fit = f"{package}.loops.fit_loop:_FitLoop"
         epoch = f"{package}.loops.training_epoch_loop:_TrainingEpochLoop"
         return {
-            f"{fit}.run": _around(self._fit),
-            f"{fit}.advance": _around(self._epoch),
-            f"{fit}.on_advance_end": _around(self._end_epoch),
-            f"{fit}.done": lambda original: property(_around(self._done)(original.fget)),
-            f"{epoch}._should_check_val_epoch": _around(self._is_validation_epoch),
-            f"{epoch}._should_check_val_fx": _around(self._validates_now),
-            f"{package}.loops.fetchers:_PrefetchDataFetcher.__next__": _around(self._fetch),
-            f"{package}.loops.prediction_loop:_PredictionLoop.run": _around(self._predict),
+            f"{fit}.run": around(self._fit),
+            f"{fit}.advance": around(self._epoch),
+            f"{fit}.on_advance_end": around(self._end_epoch),
+            f"{fit}.done": lambda original: property(around(self._done)(original.fget)),
+            f"{epoch}._should_check_val_epoch": around(self._is_validation_epoch),
+            f"{epoch}._should_check_val_fx": around(self._validates_now),
+            f"{package}.loops.fetchers:_PrefetchDataFetcher.__next__": around(self._fetch),
+            f"{package}.loops.prediction_loop:_PredictionLoop.run": around(self._predict),
         }
 
     def _fit(self, original: Method, loop: Any) -> Any:

@@ -9,10 +9,10 @@ from typing import Any
 
 from crosstrain import targets
 from crosstrain.hooks.events import emit
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import accelerators, places
 from crosstrain.lightning.incidents import Incident, get_past
-from crosstrain.lightning.packages import FABRIC_OF, Method, around, find
+from crosstrain.lightning.packages import FABRIC_OF, find
 from crosstrain.virtual import machine
 from crosstrain.virtual.refusals import Approximated
 

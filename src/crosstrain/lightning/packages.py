@@ -9,8 +9,6 @@ from typing import Any
 
 FABRIC_OF = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 
-Method = Callable[..., Any]
-
 
 def absolute(path: str, package: str) -> str:
     """Spell out a path of the table of changes."""
@@ -57,19 +55,6 @@ def package_of(thing: object) -> str:
     """The copy whose classes this object or class descends from. Empty if there is none."""
     kind = thing if isinstance(thing, type) else type(thing)
     return next(filter(None, map(package_of_class, kind.__mro__)), "")
-
-
-def around(method: Method) -> Callable[[Method], Method]:
-    """A replacer that calls `method(original, ...)`."""
-
-    def replace(original: Method) -> Method:
-        @functools.wraps(original)
-        def replacement(*args: Any, **kwargs: Any) -> Any:
-            return method(original, *args, **kwargs)
-
-        return replacement
-
-    return replace
 
 
 def rebase(kind: type, replace: Callable[[type], type]) -> type:

@@ -7,10 +7,10 @@ import inspect
 from typing import Any
 
 from crosstrain.findings.model import Note
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.incidents import Incident, get_past, refuse
-from crosstrain.lightning.packages import Method, around, find
+from crosstrain.lightning.packages import find
 
 _FILLERS = {"append", "extend", "update", "add"}
 _UNPREPARED = "_unprepared"

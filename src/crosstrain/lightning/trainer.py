@@ -6,11 +6,11 @@ import functools
 import inspect
 from typing import Any
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import misuse, prepared_state
 from crosstrain.lightning.legacy import keywords
 from crosstrain.lightning.legacy.shim import Shim
-from crosstrain.lightning.packages import Method, around, find
+from crosstrain.lightning.packages import find
 
 
 def install(patches: Patches, package: str) -> None:

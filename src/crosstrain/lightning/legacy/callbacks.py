@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from crosstrain.findings.sites import locate, user_site
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy import keywords
 from crosstrain.lightning.legacy.era import changed, removed
-from crosstrain.lightning.packages import Method, around, find, package_of, rebase
+from crosstrain.lightning.packages import find, package_of, rebase
 
 _AFTER_SAVE_TOP_K = ("save_weights_only", "mode")
 

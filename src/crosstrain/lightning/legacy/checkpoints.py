@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning.legacy.era import removed
-from crosstrain.lightning.packages import FABRIC_OF, Method, around
+from crosstrain.lightning.packages import FABRIC_OF
 
 _CONTAINERS = {
     *(f"{kind.__module__}.{kind.__name__}" for kind in (argparse.Namespace, pathlib.PosixPath, pathlib.PurePosixPath)),

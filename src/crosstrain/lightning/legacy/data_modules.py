@@ -5,10 +5,9 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy.era import changed, era, removed
-from crosstrain.lightning.packages import Method, around
 
 _ARGUMENTS = ("train_transforms", "val_transforms", "test_transforms", "dims")
 _HOOKS = ("prepare_data", "setup")

@@ -8,13 +8,13 @@ import sys
 from typing import Any
 
 from crosstrain.findings.sites import direct_user_site, locate, user_site
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import accelerators, places
 from crosstrain.lightning.incidents import get_past
 from crosstrain.lightning.legacy import callbacks
 from crosstrain.lightning.legacy.era import change_of_default, changed, era
 from crosstrain.lightning.legacy.past import past_of
-from crosstrain.lightning.packages import Method, around, find, package_of
+from crosstrain.lightning.packages import find, package_of
 
 _DDP = ("ddp", "ddp_spawn", "ddp_fork", "ddp_notebook")
 _GRADIENT_SWITCHES = ("enable_grad", "set_grad_enabled")

@@ -8,11 +8,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy.changes import Change, of_kind
 from crosstrain.lightning.legacy.era import removed
-from crosstrain.lightning.packages import Method, around
 
 
 @functools.cache

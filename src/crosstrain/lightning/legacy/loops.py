@@ -9,12 +9,12 @@ from typing import Any
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy import data_modules, defaults, optimizers, options
 from crosstrain.lightning.legacy.era import changed
 from crosstrain.lightning.legacy.past import past_of
-from crosstrain.lightning.packages import Method, around, find
+from crosstrain.lightning.packages import find
 
 _STAGES = {"train": "training", "validation": "validation", "test": "test"}
 _BEFORE = {

@@ -9,13 +9,13 @@ from typing import Any
 from torch.optim import Optimizer
 
 from crosstrain.findings.sites import direct_user_site, stack
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import misuse, places
 from crosstrain.lightning.incidents import refuse
 from crosstrain.lightning.legacy import keywords, optimizers
 from crosstrain.lightning.legacy.era import removed
 from crosstrain.lightning.legacy.names import RemovedAttribute
-from crosstrain.lightning.packages import Method, around, find
+from crosstrain.lightning.packages import find
 from crosstrain.nn._metrics import is_metric
 
 

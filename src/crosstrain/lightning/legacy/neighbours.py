@@ -7,11 +7,10 @@ import numbers
 from typing import Any
 
 from crosstrain.findings.sites import direct_user_site
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning.legacy import keywords, names
 from crosstrain.lightning.legacy.changes import table, version
 from crosstrain.lightning.legacy.era import removed
-from crosstrain.lightning.packages import Method, around
 
 _MODULES = {"Transformers": "transformers", "pandas": "pandas", "NumPy": "numpy", "torch": "torch"}
 _POST_INIT = "init_weights without post_init"

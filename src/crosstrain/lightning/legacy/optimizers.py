@@ -11,11 +11,10 @@ from typing import Any
 from lightning_utilities import apply_to_collection
 from torch import Tensor
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy.era import changed, removed
 from crosstrain.lightning.legacy.past import past_of
-from crosstrain.lightning.packages import Method, around
 
 
 def survey(trainer: Any, model: Any) -> None:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import os
 from typing import Any
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning.legacy.past import past_of
-from crosstrain.lightning.packages import Method, around, as_list, find, package_of
+from crosstrain.lightning.packages import as_list, find, package_of
 
 
 def install(patches: Patches, package: str) -> None:

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy.changes import Change, of_kind, parameters
 from crosstrain.lightning.legacy.era import removed
 from crosstrain.lightning.legacy.past import past_of
-from crosstrain.lightning.packages import Method, around, find, package_of_class
+from crosstrain.lightning.packages import find, package_of_class
 
 _FLAGS = ("on_tpu", "using_native_amp", "using_lbfgs")
 _KEYWORDS = ("gradient_clip_val", "gradient_clip_algorithm")

@@ -6,7 +6,7 @@ import functools
 import sys
 from typing import Any
 
-from crosstrain.hooks.patching import Patches
+from crosstrain.hooks.patching import Method, Patches, around
 from crosstrain.lightning import places
 from crosstrain.lightning.legacy import names
 from crosstrain.lightning.legacy.changes import Version, of_kind, version
@@ -14,7 +14,7 @@ from crosstrain.lightning.legacy.era import removed
 from crosstrain.lightning.legacy.metrics import classes, functions
 from crosstrain.lightning.legacy.metrics.advice import NO_TASK
 from crosstrain.lightning.legacy.metrics.recipes import RECIPES
-from crosstrain.lightning.packages import Method, around, rebase
+from crosstrain.lightning.packages import rebase
 
 _TASKS = ("binary", "multiclass", "multilabel")
 _BASE_PARAMETERS = ("compute_on_step", "dist_sync_on_step", "process_group", "dist_sync_fn")
