@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from crosstrain.findings.sites import stack
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.exchanges import PREFIX, Exchanging
 from crosstrain.hooks.groups import Group
@@ -80,6 +81,11 @@ def _has_gaps(tensor: Tensor, method: str) -> bool:
 
 
 def refuse_as_hardware(event: Exchanging) -> None:
-    # What DTensor exchanges in the middle of an operation is on the host, whatever it would be on hardware.
-    if event.group.is_stood_in and is_watching() and (found := objection(event.group, event.call)):
+    if event.group.is_stood_in and (found := objection(event.group, event.call)) and not _is_dtensor_at_work():
         refuse(found.error)
+
+
+def _is_dtensor_at_work() -> bool:
+    """What it exchanges in the middle of an operation is on the host, whatever it would be on hardware."""
+    callers = (frame.f_globals.get("__name__", "") for frame in stack())
+    return not is_watching() and any(name.startswith("torch.distributed.tensor") for name in callers)
