@@ -27,12 +27,16 @@ def read(path: Path, window: int, users: Sequence[str] = (), items: Sequence[str
     """Given `users` and `items`, as a checkpoint has them, the rows may name no others."""
     rows = tables.read_rows(path)
     headings = sum(1 for _ in itertools.takewhile(lambda row: "[" not in "".join(row.cells), rows[:_MOST_HEADINGS]))
+    for row in rows[:headings]:
+        if len(row.cells) > 2 and row.cells[-1].lower().startswith("user"):
+            row.refuse("the columns must be in this order: user, [past items], next item")
     codes = {
         "user": {name: code for code, name in enumerate(users)},
         "item": {name: code for code, name in enumerate(items or [""])},
     }
 
     def code(kind: str, name: str, row: tables.Row) -> int:
+        name = name.removesuffix(".0")  # As pandas writes a column of whole numbers that once had a gap.
         if not name or (users and name not in codes[kind]):
             row.refuse(f"the checkpoint knows no {kind} {name!r}" if name else f"the {kind} is missing")
         return codes[kind].setdefault(name, len(codes[kind]))

@@ -47,6 +47,16 @@ def test_an_unknown_class_or_item_is_named_with_its_line(tmp_path, load):
         load("histories").read(saved(tmp_path, HISTORIES), 2, ["ann", "bo"], ["", "1", "2", "3"])
 
 
+def test_whole_numbers_with_a_point_are_the_same_items(tmp_path, load):
+    read = load("histories").read(saved(tmp_path, HISTORIES.replace("\n", ".0\n")), 2)
+    assert read.items == ["", "1", "2", "3", "4"]
+
+
+def test_columns_in_another_order_are_refused(tmp_path, load):
+    with pytest.raises(SystemExit, match=r"rows\.csv:1: the columns must be in this order"):
+        load("histories").read(saved(tmp_path, "next\thistory\tUser\n" + HISTORIES), 2)
+
+
 def test_a_cell_is_never_evaluated(tmp_path, load):
     with pytest.raises(SystemExit, match=r"rows\.csv:4: expected a user"):
         load("histories").read(saved(tmp_path, HISTORIES + "bo\t[len('ab')]\t2\n"), 2)
