@@ -108,6 +108,14 @@ def test_an_installed_package_is_never_edited(tmp_path):
     assert ".cpu().numpy()" in (tmp_path / "train.py").read_text()
 
 
+def test_a_read_only_file_is_named_and_left_alone(tmp_path):
+    source = write(tmp_path, "import torch\ntorch.ones(2).cuda().numpy()\n")
+    (path := tmp_path / "train.py").chmod(0o444)
+    ended = crosstrain(tmp_path, "fix", "train.py")
+    assert (ended.returncode, path.read_text()) == (1, source)
+    assert "train.py or its folder is read-only" in ended.stderr
+
+
 def test_a_notebooks_cell_is_edited_and_the_rest_kept(tmp_path):
     cells = ["%env A=1\nimport torch", "!echo hello\nprint(torch.ones(2).cuda().numpy())"]
     path = tmp_path / "train.ipynb"

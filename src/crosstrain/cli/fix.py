@@ -15,9 +15,9 @@ from crosstrain.cli import check, exit_codes
 from crosstrain.cli.arguments import UsageError, program_command
 from crosstrain.edits import rounds
 from crosstrain.edits.files import ChangedMeanwhile, Files
-from crosstrain.edits.ownership import project_folders
+from crosstrain.edits.ownership import is_read_only, project_folders
 from crosstrain.findings import notebooks, text
-from crosstrain.findings.report import Report
+from crosstrain.findings.report import Report, short_path
 from crosstrain.launch.supervisor import rehearse
 
 
@@ -34,6 +34,7 @@ def main(options: argparse.Namespace) -> int:
     except (_Interrupted, KeyboardInterrupt):
         print("crosstrain: interrupted; no file was changed", file=sys.stderr)
         return exit_codes.INCONCLUSIVE
+    _name_read_only_files(report)
     diff = files.diff(original, context=3)
     if not options.diff:
         try:
@@ -52,6 +53,13 @@ def main(options: argparse.Namespace) -> int:
         with contextlib.redirect_stdout(sys.stderr):
             return check.deliver(dataclasses.replace(report, written=False), options)
     return check.deliver(dataclasses.replace(report, written=not options.diff), options)
+
+
+def _name_read_only_files(report: Report) -> None:
+    files = {notebooks.split(finding.location.file)[0] for finding in report.findings if finding.location}
+    for file in sorted(files):
+        if os.path.isfile(file) and is_read_only(Path(file).resolve()):
+            print(f"crosstrain: {short_path(file)} or its folder is read-only, so it is not edited", file=sys.stderr)
 
 
 def _rehearse(command: list[str], options: argparse.Namespace, files: Files) -> Report:

@@ -19,14 +19,16 @@ def project_folders(command: Iterable[str]) -> list[Path]:
 
 def is_editable(file: str, folders: list[Path]) -> bool:
     path = Path(file).resolve()
-    if not (is_user_file(file) and is_user_file(str(path)) and path.is_file()):
-        return False
-    # Asked of the mode too, as root may write anything.
-    if not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK)):
+    if not (is_user_file(file) and is_user_file(str(path)) and path.is_file()) or is_read_only(path):
         return False
     inside = (path.relative_to(folder) for folder in folders if path.is_relative_to(folder))
     # Hidden folders hold caches, such as the code that comes with a downloaded model.
     return any(not any(part.startswith(".") for part in way.parts[:-1]) for way in inside) and not _is_installed(path)
+
+
+def is_read_only(path: Path) -> bool:
+    # Asked of the mode too, as root may write anything.
+    return not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
 
 
 def _is_installed(path: Path) -> bool:
