@@ -104,3 +104,20 @@ def test_xla_falls_back_for_a_mask_but_not_for_attention(tmp_path):
     """
     checked = check(tmp_path, source, "--target", "xla")
     assert {found for found in checked.found if "cpu-fallback" in found} == set(checked.marked)
+
+
+@pytest.mark.parametrize("target", ["mps", "xla", "hpu", "xpu", "ipu"])
+def test_normalisation_and_operators_on_numbers_give_the_cpus_values(tmp_path, target):
+    source = f"""
+        import torch
+        from torch import nn
+        net = nn.Sequential(nn.BatchNorm1d(4), nn.LayerNorm(3), nn.GroupNorm(2, 4), nn.InstanceNorm1d(4))
+        rows = torch.randn(2, 4, 3)
+        def compute(rows):
+            return net(rows) + rows % 2 + torch.fmod(rows, 2) + (torch.arange(3, device=rows.device) & 1)
+        expected = compute(rows)
+        net.to("{target}")
+        torch.testing.assert_close(compute(rows.to("{target}")).cpu(), expected)
+    """
+    checked = check(tmp_path, source, "--target", target)
+    assert checked.verdict == "pass", checked.report

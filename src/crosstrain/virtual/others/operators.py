@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -42,7 +41,12 @@ def _base(name: str) -> str:
 
 def _composite_key(kernel: torch._ops.OpOverload) -> DispatchKey | None:
     keys = (DispatchKey.CompositeExplicitAutograd, DispatchKey.CompositeImplicitAutograd)
-    return next(filter(kernel.has_kernel_for_dispatch_key, keys), None)
+    return next((key for key in keys if _has_native_kernel(kernel, key)), None)
+
+
+def _has_native_kernel(kernel: torch._ops.OpOverload, key: DispatchKey) -> bool:
+    """The operator's own method also counts torch's Python decompositions, and dispatching to one of those crashes."""
+    return torch._C._dispatch_has_kernel_for_dispatch_key(kernel.name(), key)
 
 
 class Operators:
@@ -92,7 +96,9 @@ class Operators:
             name = "nonzero"
         if support := self.listed(name, operands):
             return self._with_gradient(support, operands)
-        if _composite_key(kernel) is not None:
+        # A table of exceptions says nothing of whether the device has its own kernel, as the CPU does.
+        has_own = self._target.unlisted == "native" and _has_native_kernel(kernel, DispatchKey.CPU)
+        if _composite_key(kernel) is not None and not has_own:
             return None
         if name.startswith("_fused_") and self._target.unlisted == "fallback":
             return Support("unknown", name)
@@ -131,12 +137,16 @@ class _Tracer(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        run = functools.partial(func, *args, **(kwargs or {}))
+        # A number that torch had wrapped in a tensor arrives bare, and only another overload may take it so.
+        has_bare_number = any(
+            isinstance(value, (int, float, complex)) and isinstance(parameter.type, torch.TensorType)
+            for parameter, value in zip(func._schema.arguments, args, strict=False)
+        )
         support = self._operators.of_kernel(func, tensors_in(args))
         if support is not None:
             self.found.append(support)
             self._check(support)
-        elif not kinds:
+        elif not (kinds or has_bare_number):
             with self:
                 return func._op_dk(_composite_key(func), *args, **(kwargs or {}))
-        return run()
+        return (func.overloadpacket if has_bare_number else func)(*args, **(kwargs or {}))
