@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from crosstrain.hooks import optimizers
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.patching import Patches
 
@@ -159,12 +160,14 @@ def _misplaced(gradient: Any, device: Any, complaint: str) -> Any:
 
 
 def announce_backward(patches: Patches) -> None:
-    """In place of `install`, for real devices."""
+    """In place of `install`, for real devices. Once `run` has stepped aside, only ranks still need the news."""
+    from torch import distributed
 
     def engine(original: Callable[..., Any]) -> Callable[..., Any]:
         def _engine_run_backward(*args: Any, **kwargs: Any) -> Any:
             gradients = original(*args, **kwargs)
-            emit(Backward())
+            if not optimizers.quiet or (distributed.is_available() and distributed.is_initialized()):
+                emit(Backward())
             return gradients
 
         return _engine_run_backward

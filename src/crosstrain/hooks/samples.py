@@ -23,7 +23,7 @@ from crosstrain.hooks import optimizers, shards, vocabularies
 from crosstrain.hooks.calls import Call
 from crosstrain.hooks.events import emit
 from crosstrain.hooks.loaders import Source, source_of
-from crosstrain.hooks.operations import attempt, watching
+from crosstrain.hooks.operations import attempt, is_watching, watching
 from crosstrain.hooks.patching import Patches
 
 _MODULE = "torch.utils.data.dataloader"
@@ -172,7 +172,7 @@ class _Fetcher:
     def fetch(self, indices: Any) -> Any:
         if not optimizers.quiet:
             emit(Making(get_worker_info() is not None))
-        if _Watched.is_intercepted:
+        if _Watched.is_intercepted or not is_watching():
             return self._fetch(indices)
         with watching(False):
             return self._fetch(indices)
@@ -221,9 +221,10 @@ def _read(fetch: Fetch, indices: Any) -> Any:
             fetch.indices, fetch.samples = indices, list(samples)
         return samples
     fetch.indices = indices = list(indices)
+    dataset, keep = fetch.dataset, fetch.samples.append
     try:
         for index in indices:
-            fetch.samples.append(fetch.dataset[index])
+            keep(dataset[index])
     except Exception:
         fetch.indices, fetch.unread = indices[: len(fetch.samples)], indices[len(fetch.samples) :]
         raise
