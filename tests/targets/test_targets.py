@@ -37,6 +37,17 @@ for step in range(30):
 """,
     ),
     (
+        "xla",
+        """
+import operator, torch, torch_xla
+place = operator.methodcaller("to", "xla")
+# One line moves the weights and then the batches, as `trainer.fit` does.
+for thing in [torch.nn.Linear(3, 7), torch.ones(8, 3), torch.ones(5, 3), torch.ones(16, 3)]:
+    place(thing)
+    torch_xla.sync()
+""",
+    ),
+    (
         "xpu",
         """
 import torch

@@ -52,6 +52,11 @@ def install(patches: Patches) -> None:
     patches.on_undo(hook.remove)
 
 
+def is_converting() -> bool:
+    """Whether this thread is inside a module's `.to()` or one of its kin."""
+    return _thread.is_converting
+
+
 def _announce(original: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
     @functools.wraps(original)
     def _apply(self: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 
 from crosstrain import targets
 from crosstrain.findings.sites import user_sites
+from crosstrain.hooks.conversions import is_converting
 from crosstrain.hooks.loaders import Fetched
 from crosstrain.hooks.marks import Marked
 from crosstrain.hooks.optimizers import Stepped
@@ -62,7 +63,7 @@ def watch(inspector: Inspector) -> None:
 
     def recorded(event: Recorded) -> None:
         nonlocal is_reported
-        if is_reported or event.results[0].is_nested:
+        if is_reported or event.results[0].is_nested or is_converting():
             return
         # One line serves many layers in a step, so each is compared with its own turn in the other steps.
         turns[place := (event.call.name, *user_sites())] += 1
