@@ -63,6 +63,7 @@ def test_the_magic_shows_findings_and_harms_nothing(execute, folder):
     assert "fail: 2 errors" in shown["html"]
     assert "In[1], line 6" in shown["html"]
     assert "this cell, line 7" in shown["html"]
+    assert "run_cell_magic" not in shown["html"]
     assert "&quot;&lt;b&gt;&quot;" in shown["html"]
     after = execute("history, torch.equal(before, model.weight), 'loss' in dir(), torch.cuda.is_available()")
     assert after["text"] == "([], True, False, False)"

@@ -18,6 +18,8 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALL_FOLDERS = {"site-packages", "dist-packages"}
 _TYPED_AT_A_PROMPT = ("<ipython-input", "<python-input", "<stdin>")
 
+_disowned: set[str] = set()
+
 
 class Site(NamedTuple):
     """One instruction of the user's code. Cheap to take; its line and columns are worked out on demand."""
@@ -52,11 +54,19 @@ def is_own_file(file: str) -> bool:
 @functools.cache
 def is_user_file(file: str) -> bool:
     """Whether code from this file is the user's, as opposed to Python's, an installed library's or crosstrain's."""
+    if file in _disowned:
+        return False
     if file.startswith("<"):
         return file.startswith(_TYPED_AT_A_PROMPT)
     if is_own_file(file) or file.startswith(_STANDARD_LIBRARY):
         return False
     return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+
+
+def disown(file: str) -> None:
+    """For generated code that would pass for the user's."""
+    _disowned.add(file)
+    is_user_file.cache_clear()
 
 
 def stack() -> Iterator[FrameType]:

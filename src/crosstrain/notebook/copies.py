@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from crosstrain.findings import sites
 from crosstrain.findings.notebooks import Cell
 from crosstrain.findings.report import Ending
 from crosstrain.launch import inside, overlay, supervisor
@@ -88,6 +89,9 @@ def _program(cell: Cell, variables: ModuleType, environment: dict[str, str]) -> 
     # An earlier cell's error would be taken for the one that ended this.
     for name in ("last_exc", "last_type", "last_value", "last_traceback"):
         vars(sys).pop(name, None)
+    # IPython rewrote the cell into one call of the magic, and that call is still on the stack.
+    if call := sites.user_site():
+        sites.disown(call.code.co_filename)
     repairs.disable()
     os.environ.update(environment)
     files = inheritance.let_go()
