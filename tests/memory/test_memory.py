@@ -90,3 +90,16 @@ def test_growth_is_found_although_the_rehearsal_fits(tmp_path):
 def test_a_bad_card_or_size_is_a_usage_error(tmp_path, flags, words):
     ended = crosstrain(tmp_path, "check", *flags, "train.py")
     assert (ended.returncode, words in ended.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("product", ["rows @ rows.T", "torch.nn.functional.linear(rows, rows)"])
+def test_a_huge_product_is_never_computed(tmp_path, product):
+    # The result is 4 TiB, so the attempt would fail.
+    source = f"""
+        import torch
+        rows = torch.ones(2**20, 1, device="cuda")
+        print(tuple(({product}).shape))
+    """
+    checked = check(tmp_path, source)
+    assert "(1048576, 1048576)" in checked.output
+    assert checked.report["peak_memory"][0]["method"] == "shapes"

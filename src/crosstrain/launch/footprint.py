@@ -29,6 +29,7 @@ from crosstrain.virtual import hollow, memory
 from crosstrain.virtual.memory import modelling
 from crosstrain.virtual.memory.ledger import Ledger, Tallied
 from crosstrain.virtual.ranks.board import Parting
+from crosstrain.virtual.work import Foreseen
 
 _MOST_WEIGHTS = 250_000_000
 _MOST_BYTES = 4 * cards.GIB
@@ -62,6 +63,7 @@ class Footprint:
             listen(Collective, _skip_if_large)
         else:
             torch.nn.modules.module.register_module_parameter_registration_hook(self._weigh)
+            listen(Foreseen, self._avoid_if_slow)
 
     def spend(self, work: int) -> None:
         self._work += work
@@ -95,6 +97,10 @@ class Footprint:
             self._weights[weight] = count
             if sum(self._weights.values()) > _MOST_WEIGHTS:
                 self._start_again()
+
+    def _avoid_if_slow(self, event: Foreseen) -> None:
+        if event.work > _MOST_WORK_FOR_A_CALL:
+            self._start_again()
 
     def _start_again(self) -> None:
         self._journal.milestone("too big")

@@ -22,7 +22,7 @@ from crosstrain.virtual.labels import Label, attach, device_of, is_unknown, labe
 from crosstrain.virtual.memory import modelling
 from crosstrain.virtual.placement import Placement, place
 from crosstrain.virtual.refusals import AcceleratorError, refuse
-from crosstrain.virtual.work import Meter
+from crosstrain.virtual.work import Meter, foresee
 
 # These build a tensor from data. They may hand back the data's own memory, and take operands from any device.
 _CONVERSIONS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "sparse_coo_tensor", "sparse_csr_tensor"})
@@ -111,6 +111,7 @@ class Executor:
             if pinned:
                 raise RuntimeError("Only dense CPU tensors can be pinned")
             self._note_reached(device)  # type: ignore[arg-type]
+            foresee(call, operands)
             result = self._streams.draw(call, functools.partial(modelling.on_device, device, self._kernel))  # type: ignore[arg-type]
         else:
             result = call.run()

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from crosstrain.hooks.calls import Call
+from crosstrain.hooks.events import emit
 
 Meter = Callable[[Call, list[Tensor], list[Tensor]], None]
 """Is given each call that ran on the target, with its operands and its results."""
@@ -15,6 +17,25 @@ Meter = Callable[[Call, list[Tensor], list[Tensor]], None]
 _PER_CALL = 20_000
 _MULTIPLICATIONS_PER_UNIT = 16
 _PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "scaled_dot_product_attention"})
+
+_COLUMNS = {"linear": 0, "matmul": -1, "mm": -1, "bmm": -1, "addmm": -1, "baddbmm": -1}
+"""The axis of a product's last matrix that gives the result's width."""
+
+
+@dataclass
+class Foreseen:
+    """A call is about to cost at least this much."""
+
+    work: int
+
+
+def foresee(call: Call, operands: list[Tensor]) -> None:
+    """One matrix product can take minutes, too long to learn its cost afterwards."""
+    if call.name in _COLUMNS:
+        first = int(call.name in ("addmm", "baddbmm"))
+        factors = operands[first : first + 2]
+        if len(factors) == 2 and all(factor.dim() > 1 and not factor.is_nested for factor in factors):
+            emit(Foreseen(factors[0].numel() * factors[1].size(_COLUMNS[call.name]) // _MULTIPLICATIONS_PER_UNIT))
 
 
 def meter(spend: Callable[[int], None]) -> Meter:
