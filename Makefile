@@ -1,14 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs data bench xla
+.PHONY: demo test test-all lint docs data bench xla
 
 demo: .venv/demo-ready
 	-$(BIN)/crosstrain check examples/demo/train.py
 	$(BIN)/crosstrain run --virtual --target cuda examples/demo/train.py
 
-test: lint
-	$(BIN)/pytest -q -n 2 --dist worksteal
+# A rehearsal discards the bytecode that it compiles, and the tests start hundreds.
+test test-all: lint
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest -q -n 2 --dist worksteal $(SELECTION)
+
+test: SELECTION := -m "not slow"
 
 lint: .venv/test-ready
 	$(BIN)/ruff check .

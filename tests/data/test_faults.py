@@ -87,6 +87,7 @@ def test_an_odd_sample_that_does_no_harm_passes(tmp_path, spoil, loader):
     assert [note["message"] for note in checked.report["scanned"]] == ["all 6,000 samples"]
 
 
+@pytest.mark.slow
 def test_an_endless_stream_is_scanned_in_part_and_says_so(tmp_path):
     source = program("pass", "Stream(), batch_size=512").replace("range(6000)", "range(10**12)")
     [scanned] = check(tmp_path, source).report["scanned"]

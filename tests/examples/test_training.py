@@ -36,6 +36,7 @@ def test_digits_learns(tmp_path, digits):
     assert min(metrics["score"], metrics["baseline"]) > 0.8
 
 
+@pytest.mark.slow
 def test_the_digits_notebook_rehearses_clean(tmp_path, digits):
     notebook = (EXAMPLES / "digits/train.ipynb").read_text().replace("side=28", "side=8")
     (tmp_path / "digits.ipynb").write_text(notebook.replace("runs.DEFAULT_DATA", "Path()"))
@@ -51,6 +52,7 @@ def test_the_recommender_beats_the_most_popular_items(tmp_path, histories):
 
 
 @pytest.mark.parametrize("strategy", ["dp", "ddp"])
+@pytest.mark.slow
 def test_the_recommender_rehearses_clean_on_two_gpus(tmp_path, histories, strategy):
     program = (EXAMPLES / "recommender/train.py", "--data", histories, "--batch-size", "32", "--strategy", strategy)
     ended = crosstrain(tmp_path, "check", "--devices", "2", *program)
@@ -76,6 +78,7 @@ def test_the_segmenters_two_ranks_match_one_process_with_the_doubled_batch(tmp_p
     assert list(tmp_path.glob("two/pictures/*.png"))
 
 
+@pytest.mark.slow
 def test_a_killed_segmenter_goes_on_from_its_checkpoint(tmp_path, discs):
     flags = ("--data", discs, *SMALL_UNET)
     command = [sys.executable, EXAMPLES / "segmenter/train.py", "--output", tmp_path / "cut", "--epochs", "99999"]
@@ -88,6 +91,7 @@ def test_a_killed_segmenter_goes_on_from_its_checkpoint(tmp_path, discs):
     assert (tmp_path / "cut/losses.txt").read_text() == (tmp_path / "whole/losses.txt").read_text()
 
 
+@pytest.mark.slow
 def test_the_segmenter_rehearses_clean_on_two_gaudis(tmp_path, discs):
     program = (EXAMPLES / "segmenter/train.py", "--data", discs, *SMALL_UNET, "--device", "hpu")
     ended = crosstrain(tmp_path, "check", "--target", "hpu", "--nproc-per-node", "2", *program)

@@ -21,8 +21,8 @@ for step in range(3):
     ("arguments", "on_an_h200"),
     [
         ("segmenter 4 128 fp32 adam", 311_681_024),
-        ("resnet 256 224 bf16 sgd", 11_779_004_416),
-        ("llama-3b 4 1024 bf16 adam", 65_556_742_656),
+        pytest.param("resnet 256 224 bf16 sgd", 11_779_004_416, marks=pytest.mark.slow),
+        pytest.param("llama-3b 4 1024 bf16 adam", 65_556_742_656, marks=pytest.mark.slow),
     ],
 )
 def test_the_peak_is_the_gpus(tmp_path, arguments, on_an_h200):

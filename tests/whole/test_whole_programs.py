@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 from programs import check, crosstrain, python, run
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parent
 TWO_RANKS = ("--nproc-per-node", "2")
 
