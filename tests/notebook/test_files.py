@@ -93,6 +93,7 @@ def test_notebooks_open_however_they_were_saved(tmp_path, content):
         (b'{\n<<<<<<< HEAD\n "cells": []', "merge conflict"),
         (b"[1]", "no list of `cells`"),
         (json.dumps(document()).encode(), "has no code cells"),
+        (b'{"cells": [{"cell_type": "Code", "source": "a = 1"}]}', "cell 1 has the unknown `cell_type` 'Code'"),
         (b'{"cells": [], "metadata": {"kernelspec": {"language": "R"}}}', "in R, not in Python"),
     ],
 )

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 _MOST_BYTES = 512 * 2**20
+_CELL_TYPES = ("code", "markdown", "raw", "heading")
 _CELL_FILE = re.compile(r"(?is)(.*\.ipynb):cell (\d+)")
 
 
@@ -46,6 +47,8 @@ def read(path: str) -> list[Cell]:
     for number, fields in enumerate(_cell_fields(path), 1):
         if not isinstance(fields, dict) or "cell_type" not in fields:
             raise BadNotebook(f"{path!r}: cell {number} has no `cell_type`")
+        if fields["cell_type"] not in _CELL_TYPES:
+            raise BadNotebook(f"{path!r}: cell {number} has the unknown `cell_type` {fields['cell_type']!r}")
         if fields["cell_type"] == "code":
             try:
                 source = "".join(fields["source"] if "source" in fields else fields["input"])
