@@ -83,6 +83,14 @@ def test_notebooks_open_however_they_were_saved(tmp_path, content):
     assert [cell.source for cell in notebooks.read(str(tmp_path / "a.IPYNB"))] == ["a = 'é'\nb = 2"]
 
 
+@pytest.mark.parametrize("kind", ["markdown", "raw", "heading", "html"])
+def test_text_cells_are_counted_and_not_run(tmp_path, kind):
+    cells = [{"cell_type": kind, "source": "Title"}, {"cell_type": "code", "input": "a = 1"}]
+    path = tmp_path / "a.ipynb"
+    path.write_text(json.dumps({"worksheets": [{"cells": cells}]}))
+    assert notebooks.read(str(path)) == [notebooks.Cell(f"{path}:cell 2", "a = 1")]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

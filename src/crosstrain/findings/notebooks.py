@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 _MOST_BYTES = 512 * 2**20
-_CELL_TYPES = ("code", "markdown", "raw", "heading")
+# The last two belong to format 3.
+_CELL_TYPES = ("code", "markdown", "raw", "heading", "html")
 _CELL_FILE = re.compile(r"(?is)(.*\.ipynb):cell (\d+)")
 
 
